@@ -1,0 +1,305 @@
+import gzip
+import io
+import json
+import sys
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paged_llama import prompts, textfile
+from paged_llama.errors import BadInput
+from paged_llama.limits import MAX_NESTING, MAX_RECORD_BYTES
+from paged_llama.prompts import Prompt, parse_record, read_prompts
+
+TEXTS = ["Why is the sky blue?", 'A “café” costs 3 €; say "hi" [twice] \\ {now}']
+RECORDS = [{"conversations": [{"from": "human", "value": text}]} for text in TEXTS]
+FORMATS = {
+    "array": json.dumps(RECORDS, ensure_ascii=False),
+    "pretty": json.dumps(RECORDS, indent=2),
+    "lines": "".join(json.dumps({"prompt": t}, ensure_ascii=False) + "\n\n" for t in TEXTS),
+    "strings": "\n".join(map(json.dumps, TEXTS)),
+    "text": "\n" + " \n \t\n".join(TEXTS),
+}
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def asking(*texts):
+    return [Prompt(messages=(turn("user", text),)) for text in texts]
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    def read(data, name="p.json", count=99):
+        data = data.encode() if isinstance(data, str) else data
+        if name == "-":
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+            return read_prompts("-", count)
+        (tmp_path / name).write_bytes(data)
+        return read_prompts(str(tmp_path / name), count)
+
+    return read
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_every_way_of_saving_gives_the_same_prompts(read, form, encoding):
+    for newline in ("\n", "\r\n", "\r"):
+        data = FORMATS[form].replace("\n", newline).encode(encoding)
+        for name in ["-", "p.txt"] if form == "text" else ["-", "p.txt", "p.json", "p.JSONL"]:
+            assert read(data, name) == asking(*TEXTS)
+
+
+def test_windows_1252_is_found_late_in_a_file_and_noted(read, capsys):
+    first = "a" * (2 * textfile._CHUNK_BYTES - 2)  # puts the é on a chunk's last byte
+    assert read(f"{first}\nété".encode("cp1252"), "p.txt") == asking(first, "été")
+    assert "Windows-1252" in capsys.readouterr().err
+    assert read(f"{first}\nété", "p.txt") == asking(first, "été")
+    assert not capsys.readouterr().err
+
+
+def test_open_text_gives_decoded_lines(tmp_path):
+    (tmp_path / "t.csv").write_bytes(("é,b\r\n" * 20_000).encode("utf-16"))
+    with textfile.open_text(str(tmp_path / "t.csv")) as file:
+        assert list(file) == ["é,b\n"] * 20_000
+
+
+def test_joined_files_and_a_lone_object(read):
+    assert read('\ufeff{"prompt": "a"}\n' * 2) == asking("a", "a")
+    assert read("\ufeffa\n" * 2, "p.txt") == asking("a", "a")
+    assert read(json.dumps(RECORDS[0], indent=2)) == asking(TEXTS[0])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[INST] Hello [/INST]",
+        "[1] is a citation",
+        "[ ] buy milk",
+        "{name} is a placeholder",
+        '"To be or not to be": who said it?',
+        '"Hi" or "Hello"',
+        '{"a": 1} is what format?',
+        '["b", "a"] sorted, please',
+        'Explain {"prompt": "x"}',
+        "42",
+        "one\u2028line\x0conly",
+    ],
+)
+def test_text_that_only_resembles_json(read, line):
+    assert read(line, "p.txt") == asking(line)
+    assert read(f"{line}\nNext", "p.txt") == asking(line, "Next")
+
+
+@pytest.mark.parametrize("name", ["-", "p.txt", "p.json"])
+@pytest.mark.parametrize(
+    "data",
+    [
+        '["a", "b",]',
+        '["a" "b"]',
+        '["a"; "b"]',
+        '["a", "b[0] is',
+        '["a"]\n["b"]',
+        "['a', 'b']",
+        "[“a”, “b”]",
+        "[1, 2]",
+        '"a"\n"b',
+        '"a',
+        '"say "hi" now"\n"b"',
+        '{prompt: "a"}',
+        '{"prompt": "a"} and more',
+        '{"prompt": "a"},\n{"prompt": "b"}',
+        '{"prompt": "a"}\nplain',
+        'pt": "a"}\n{"prompt": "b"}',
+        '// mine\n[\n"a"\n]',
+    ],
+)
+def test_damaged_json_is_never_text(read, data, name):
+    with pytest.raises(BadInput, match=r"line \d"):
+        read(data, name, count=1)
+
+
+def test_an_array_cut_anywhere_says_so(read):
+    data = FORMATS["array"]
+    for size in range(1, len(data)):
+        with pytest.raises(BadInput, match="cut off"):
+            read(data[:size], "-", count=1)
+
+
+@pytest.mark.parametrize(
+    ("data", "name", "message"),
+    [
+        ("", "p.json", "p.json has no prompts: it is empty"),
+        (" \n", "-", "standard input has no prompts: it is empty"),
+        ("[]", "p.json", "it is empty"),
+        ('["", {}]', "p.json", "every record is empty"),
+        ("```json\n[]\n```", "p.json", "expecting value at '```json"),
+        ("Hello", "p.json", "name it .txt"),
+        ("prompt\nHello", "p.csv", "is a table"),
+        ("version https://git-lfs.github.com/spec/v1\n", "p.txt", "git lfs pull"),
+        (gzip.compress(b"[]", mtime=0), "p.gz", "not text"),
+        (b"a\n" * 9 + b"\0", "p.txt", "not text"),
+        ("é\né\n".encode() + b"\xff\n", "p.txt", "line 3: the bytes are not valid utf-8"),
+        ("é\né".encode()[:-1], "p.txt", "line 2: the file is cut off"),
+        ('[\n"é", {"prompt" "b"}]', "p.json", "line 2, column 16: not valid JSON"),
+        ('[{\n"prompt": "a\nb"}]', "p.json", "line 2, column 13: not valid JSON"),
+        ('{"prompt": "a"\n{"prompt": "b"}\n"c"', "p.json", "line 2, column 1: not valid JSON"),
+        ('"a"\n\n{"text": "b"}', "p.json", r"line 3, record 2: no prompt under the keys \['text"),
+        ("[" + "9" * 5000 + "]", "p.json", "record 1"),
+        ('{"prompt_token_ids": [' + "9" * 5000 + "]}", "p.json", "thousands of digits"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_fault_gets_one_line_with_its_cause(read, data, name, message):
+    with pytest.raises(BadInput, match=message) as caught:
+        read(data, name)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_missing_file_or_a_folder(tmp_path):
+    for path in (tmp_path / "absent.json", tmp_path):
+        with pytest.raises(BadInput, match=f"cannot read .*{path.name}"):
+            read_prompts(str(path), 1)
+
+
+def test_sharegpt_oddities_are_skipped_and_counted_once(read, capsys):
+    def chat(*speakers):
+        return {"conversations": [{"from": s, "value": f"{s}{i}"} for i, s in enumerate(speakers)]}
+
+    records = [
+        chat("gpt", "human", "gpt", "human"),
+        chat(),
+        chat("chatgpt", "bing", "bard"),
+        chat("system", "user"),
+        None,
+        {"prompt": " "},
+    ]
+    assert read(json.dumps(records)) == asking("human1", "user1")
+    (note,) = capsys.readouterr().err.splitlines()
+    assert "skipped 4 records" in note
+
+
+def test_messages_are_cut_after_the_last_user_turn():
+    kept = (turn("system", "s"), turn("user", "a"), turn("assistant", "b"), turn("user", "c"))
+    record = {"messages": [*kept, turn("assistant", "d")], "max_tokens": 5}
+    assert parse_record(record) == Prompt(messages=kept, max_tokens=5)
+    assert parse_record({"messages": [kept[0], kept[2]]}) is None
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        (" a\n", " a\n"),
+        ({"Messages": [{"ROLE": "User", "Content": "a"}]}, "a"),
+        ({"conversations": [turn("Human", "a")]}, "a"),
+        ({"messages": [turn("user", [{"type": "text", "text": t} for t in "ab"])]}, "a\nb"),
+        ({"messages": None, "prompt_token_ids": [], "prompt": "a", "max_tokens": None}, "a"),
+        ({"prompt": "a\ud83d"}, "a\ufffd"),
+    ],
+)
+def test_record_forms(record, text):
+    assert [parse_record(record)] == asking(text)
+
+
+def test_token_ids_stand_as_they_are():
+    record = {"prompt": "a", "prompt_token_ids": [0, 7], "max_tokens": 1}
+    assert parse_record(record) == Prompt(token_ids=(0, 7), max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        *(({"prompt_token_ids": [1, bad]}, "token id") for bad in (True, 2.0, -1, "3", None)),
+        *(({"prompt": "a", "max_tokens": bad}, "max_tokens") for bad in (True, 2.0, -1, 0, "3")),
+        (7, "a record must"),
+        ({"prompt": 7}, "must be text"),
+        ({"prompt": ["a", "b"]}, "a part must"),
+        ({"messages": "a"}, "must be a list"),
+        ({"messages": [{"role": "user", "text": "a"}]}, "a turn must"),
+        ({"messages": [turn("user", "a"), turn("usr", "b")]}, "a role must"),
+        ({"messages": [turn("user", [{"type": "image_url"}])]}, "a part must"),
+    ],
+)
+def test_bad_records(record, message):
+    with pytest.raises(BadInput, match=message):
+        parse_record(record)
+
+
+def test_a_million_spaces_are_a_prompt(read):
+    spaces = " " * 1_100_000
+    assert read(json.dumps([spaces, "a"])) == asking(spaces, "a")
+    assert read(f"{spaces}\na", "p.txt") == asking(spaces, "a")
+
+
+def test_nesting_limit(read):
+    def nested(depth):
+        return '{"prompt": "a", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+
+    assert read(nested(MAX_NESTING)) == asking("a")
+    for data in (nested(MAX_NESTING + 1), "[" * 1_000_000):
+        with pytest.raises(BadInput, match="nested more than"):
+            read(data, "-")
+
+
+@pytest.mark.parametrize("start", [b"", b'["', b'{"prompt_token_ids": ['])
+def test_an_oversized_record_is_refused_before_it_is_built(read, start):
+    data = start + b"1234," * (MAX_RECORD_BYTES // 2)
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match="longer than 16,000,000 bytes"):
+            read(data, "-")
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * MAX_RECORD_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_large_file_is_read_only_as_far_as_needed(read):
+    data = "[" + '"a",' * prompts.SMALL_FILE_BYTES
+    assert read(data, "-", count=3) == asking("a", "a", "a")
+    assert sys.stdin.buffer.tell() < len(data) / 3
+
+
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+awkward = st.text('ab "\\[]{},:\n\ré😀', min_size=1).filter(str.strip)
+
+
+def read_in_pieces(data, size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(textfile, "_CHUNK_BYTES", size)
+        patch.setattr(prompts, "SMALL_FILE_BYTES", 32)
+        patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return read_prompts("-", 99)
+
+
+@quick
+@given(
+    st.lists(awkward, min_size=1, max_size=5),
+    st.booleans(),
+    st.sampled_from([None, 1]),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.integers(4, 9),
+)
+def test_prompts_survive_any_chunk_boundary(texts, array, indent, encoding, size):
+    records = [{"prompt": text} for text in texts]
+    values = [records] if array else records
+    data = "\n".join(json.dumps(value, indent=indent, ensure_ascii=False) for value in values)
+    assert read_in_pieces(data.encode(encoding), size) == asking(*texts)
+
+
+@quick
+@given(st.integers(2, 150), st.integers(0, 3), st.text('"\\[]{},: a1\n', max_size=2))
+def test_damage_is_judged_as_a_whole_file_parser_judges_it(start, size, patch):
+    data = FORMATS["array"][:start] + patch + FORMATS["array"][start + size :]
+    try:
+        expected = [prompt for record in json.loads(data) if (prompt := parse_record(record))]
+    except ValueError:
+        with pytest.raises(BadInput):
+            read_in_pieces(data.encode(), 7)
+    else:
+        assert read_in_pieces(data.encode(), 7) == expected
