@@ -63,12 +63,13 @@ def _decode(file: BinaryIO, name: str) -> Iterator[str]:
     encoding = _marked_encoding(chunk)
     decoder = codecs.getincrementaldecoder(encoding or "ascii")()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    line = 1
+    line, last = 1, "\n"
     while True:
         # UTF-8 and Windows-1252 agree on ASCII, so the choice waits for the first other byte.
         if encoding is None and not chunk.isascii():
-            chunk += file.read(_CHUNK_BYTES)  # that byte may be the start of a split character
-            encoding = _unmarked_encoding(chunk, name)
+            more = file.read(_CHUNK_BYTES)  # that byte may be the start of a split character
+            chunk += more
+            encoding = _unmarked_encoding(chunk, name, final=len(more) < _CHUNK_BYTES)
             decoder = codecs.getincrementaldecoder(encoding)()
         try:
             text = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
@@ -82,7 +83,9 @@ def _decode(file: BinaryIO, name: str) -> Iterator[str]:
             raise BadInput(f"{name}, line {line}: {cause}") from None
         if "\0" in text:
             raise _binary(name)
-        line += text.count("\n")
+        # Files joined with `cat` keep their byte-order marks.
+        text = (last + text).replace("\n\ufeff", "\n")[1:]
+        line, last = line + text.count("\n"), text[-1:] or last
         yield text
         if not chunk:
             return
@@ -100,13 +103,14 @@ def _marked_encoding(start: bytes) -> str | None:
     return None
 
 
-def _unmarked_encoding(chunk: bytes, name: str) -> str:
+def _unmarked_encoding(chunk: bytes, name: str, final: bool) -> str:
     if b"\0" in chunk:
         raise _binary(name)
     # A vote, so that one damaged byte in UTF-8 is reported instead of garbling every accent.
-    valid = len(chunk.decode("utf-8", "ignore").encode())
+    text, used = codecs.utf_8_decode(chunk, "ignore", final)  # a split character has no vote
+    valid = len(text.encode())
     plain = len(chunk.decode("ascii", "ignore"))
-    if valid - plain >= len(chunk) - valid:
+    if valid - plain >= used - valid:
         return "utf-8"
     note(f"{name} is not UTF-8 and is read as Windows-1252; if that is wrong, save it as UTF-8")
     return "windows-1252"

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paged_llama import prompts, textfile
+from paged_llama import records, textfile
 from paged_llama.errors import BadInput
 from paged_llama.limits import MAX_NESTING, MAX_RECORD_BYTES
 from paged_llama.prompts import Prompt, parse_record, read_prompts
@@ -62,6 +62,11 @@ def test_windows_1252_is_found_late_in_a_file_and_noted(read, capsys):
     assert "Windows-1252" in capsys.readouterr().err
     assert read(f"{first}\nété", "p.txt") == asking(first, "été")
     assert not capsys.readouterr().err
+
+
+def test_a_character_split_by_a_chunk_does_not_count_against_utf_8(read):
+    text = "é" + "a" * (2 * textfile._CHUNK_BYTES - 5) + "😀"
+    assert read(text, "p.txt") == asking(text)
 
 
 def test_open_text_gives_decoded_lines(tmp_path):
@@ -139,7 +144,7 @@ def test_an_array_cut_anywhere_says_so(read):
         (" \n", "-", "standard input has no prompts: it is empty"),
         ("[]", "p.json", "it is empty"),
         ('["", {}]', "p.json", "every record is empty"),
-        ("```json\n[]\n```", "p.json", "expecting value at '```json"),
+        ("```json\n[]\n```", "p.json", "line 1: not valid JSON .* near '```json'"),
         ("Hello", "p.json", "name it .txt"),
         ("prompt\nHello", "p.csv", "is a table"),
         ("version https://git-lfs.github.com/spec/v1\n", "p.txt", "git lfs pull"),
@@ -147,12 +152,19 @@ def test_an_array_cut_anywhere_says_so(read):
         (b"a\n" * 9 + b"\0", "p.txt", "not text"),
         ("é\né\n".encode() + b"\xff\n", "p.txt", "line 3: the bytes are not valid utf-8"),
         ("é\né".encode()[:-1], "p.txt", "line 2: the file is cut off"),
-        ('[\n"é", {"prompt" "b"}]', "p.json", "line 2, column 16: not valid JSON"),
-        ('[{\n"prompt": "a\nb"}]', "p.json", "line 2, column 13: not valid JSON"),
-        ('{"prompt": "a"\n{"prompt": "b"}\n"c"', "p.json", "line 2, column 1: not valid JSON"),
+        ('[\n"é", {"prompt" "b"}]', "p.json", "line 2: not valid JSON .*'\"b\"'"),
+        ('[{\n"prompt": "a\nb"}]', "p.json", "line 2: not valid JSON .a closing quote"),
+        ('{"prompt": "a"\n{"prompt": "b"}\n"c"', "p.json", "line 2: not valid JSON"),
+        ('{"prompt": "a}\n{"prompt": "b"}', "p.json", "line 1: not valid JSON .a closing quote"),
+        ('["a", "b\tc"]', "p.json", "line 1: not valid JSON .invalid control character"),
+        ('["a",\n"C:\\users"]', "p.json", "line 2: not valid JSON .*escape in a string"),
+        ('"a"\n"say ""hi"" now"', "p.json", "line 2: not valid JSON .more follows"),
+        ('"a"\n"b', "p.json", "line 2: the JSON is cut off"),
+        ("[tru]", "p.json", "a word has no quotes"),
+        ('{"prompt": "a", "score": NaN}', "p.json", "near 'NaN"),
         ('"a"\n\n{"text": "b"}', "p.json", r"line 3, record 2: no prompt under the keys \['text"),
-        ("[" + "9" * 5000 + "]", "p.json", "record 1"),
-        ('{"prompt_token_ids": [' + "9" * 5000 + "]}", "p.json", "thousands of digits"),
+        ("[" + "9" * 5000 + "]", "p.json", "line 1: not valid JSON .*'999"),
+        ('{"prompt_token_ids": [' + "9" * 5000 + "]}", "p.json", r"line 1: .*'9{,80}\.\.\."),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -172,7 +184,7 @@ def test_sharegpt_oddities_are_skipped_and_counted_once(read, capsys):
     def chat(*speakers):
         return {"conversations": [{"from": s, "value": f"{s}{i}"} for i, s in enumerate(speakers)]}
 
-    records = [
+    chats = [
         chat("gpt", "human", "gpt", "human"),
         chat(),
         chat("chatgpt", "bing", "bard"),
@@ -180,7 +192,7 @@ def test_sharegpt_oddities_are_skipped_and_counted_once(read, capsys):
         None,
         {"prompt": " "},
     ]
-    assert read(json.dumps(records)) == asking("human1", "user1")
+    assert read(json.dumps(chats)) == asking("human1", "user1")
     (note,) = capsys.readouterr().err.splitlines()
     assert "skipped 4 records" in note
 
@@ -247,20 +259,50 @@ def test_nesting_limit(read):
             read(data, "-")
 
 
-@pytest.mark.parametrize("start", [b"", b'["', b'{"prompt_token_ids": ['])
-def test_an_oversized_record_is_refused_before_it_is_built(read, start):
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (b"", "longer than 16,000,000 bytes"),
+        (b'["', "longer than 16,000,000 bytes"),
+        (b'{"prompt_token_ids": [', "more than 20,000 keys and values"),
+    ],
+)
+def test_an_oversized_record_is_refused_without_a_surge(read, monkeypatch, start, message):
+    monkeypatch.setattr(records, "MAX_RECORD_ITEMS", 20_000)  # tracing the real number is slow
     data = start + b"1234," * (MAX_RECORD_BYTES // 2)
     tracemalloc.start()
     try:
-        with pytest.raises(BadInput, match="longer than 16,000,000 bytes"):
+        with pytest.raises(BadInput, match=message):
             read(data, "-")
         assert tracemalloc.get_traced_memory()[1] < 1.5 * MAX_RECORD_BYTES
     finally:
         tracemalloc.stop()
 
 
+def test_limits_apply_to_each_record_and_not_to_the_file(read, monkeypatch):
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 100)
+    monkeypatch.setattr(records, "MAX_RECORD_ITEMS", 3)
+    assert read(json.dumps([{"prompt": "a"}] * 50)) == asking("a") * 50
+
+
+def test_a_file_on_one_line_is_not_kept_in_memory(read):
+    data = json.dumps([{"prompt": "a", "unused": "b" * 300_000}] * 99).encode()
+    tracemalloc.start()
+    try:
+        assert read(data, "-") == asking("a") * 99
+        assert tracemalloc.get_traced_memory()[1] < len(data) / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_half_a_surrogate_pair_in_a_file(read):
+    texts = ["a\ud83d", "\ude00b", "\ud83dé", "😀"]
+    assert read(json.dumps(texts)) == asking("a\ufffd", "\ufffdb", "\ufffdé", "😀")
+
+
+@pytest.mark.filterwarnings("error")  # a parser left open complains when it is collected
 def test_a_large_file_is_read_only_as_far_as_needed(read):
-    data = "[" + '"a",' * prompts.SMALL_FILE_BYTES
+    data = "[" + '"a",' * records.SMALL_FILE_BYTES
     assert read(data, "-", count=3) == asking("a", "a", "a")
     assert sys.stdin.buffer.tell() < len(data) / 3
 
@@ -272,7 +314,7 @@ awkward = st.text('ab "\\[]{},:\n\ré😀', min_size=1).filter(str.strip)
 def read_in_pieces(data, size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(textfile, "_CHUNK_BYTES", size)
-        patch.setattr(prompts, "SMALL_FILE_BYTES", 32)
+        patch.setattr(records, "SMALL_FILE_BYTES", 32)
         patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
         return read_prompts("-", 99)
 
@@ -286,8 +328,8 @@ def read_in_pieces(data, size):
     st.integers(4, 9),
 )
 def test_prompts_survive_any_chunk_boundary(texts, array, indent, encoding, size):
-    records = [{"prompt": text} for text in texts]
-    values = [records] if array else records
+    objects = [{"prompt": text} for text in texts]
+    values = [objects] if array else objects
     data = "\n".join(json.dumps(value, indent=indent, ensure_ascii=False) for value in values)
     assert read_in_pieces(data.encode(encoding), size) == asking(*texts)
 
