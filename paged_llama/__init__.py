@@ -1,0 +1,17 @@
+"""What the two scripts need that is not about paging, and a Python API over the paged one."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paged_llama.llm import LLM, CompletionOutput, RequestOutput, SamplingParams
+
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the API on first use: it brings in torch, and --help must not wait for that."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from paged_llama import llm
+
+    return getattr(llm, name)

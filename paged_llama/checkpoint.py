@@ -1,0 +1,147 @@
+"""Reading weights in either format, under Hugging Face's names and in its layout."""
+
+import math
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from paged_llama.config import Config, is_meta
+from paged_llama.errors import BadInput, first_line
+from paged_llama.hub import weight_files
+
+EMBEDDING, HEAD, NORM = "model.embed_tokens", "lm_head", "model.norm"
+_META_NAMES = {
+    EMBEDDING: "tok_embeddings",
+    HEAD: "output",
+    NORM: "norm",
+    "model.layers": "layers",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attention.wq",
+    "self_attn.k_proj": "attention.wk",
+    "self_attn.v_proj": "attention.wv",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.up_proj": "feed_forward.w3",
+    "mlp.down_proj": "feed_forward.w2",
+}
+
+
+def shapes(c: Config) -> dict[str, tuple[int, ...]]:
+    """Every weight of a model, and its shape."""
+    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    layer = {
+        "input_layernorm": (c.dim,),
+        "post_attention_layernorm": (c.dim,),
+        "self_attn.q_proj": (q, c.dim),
+        "self_attn.k_proj": (kv, c.dim),
+        "self_attn.v_proj": (kv, c.dim),
+        "self_attn.o_proj": (c.dim, q),
+        "mlp.gate_proj": (c.hidden, c.dim),
+        "mlp.up_proj": (c.hidden, c.dim),
+        "mlp.down_proj": (c.dim, c.hidden),
+    }
+    found: dict[str, tuple[int, ...]] = {EMBEDDING: (c.vocab, c.dim), NORM: (c.dim,)}
+    if not c.tied:
+        found[HEAD] = (c.vocab, c.dim)
+    for index in range(c.layers):
+        found |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    return found
+
+
+def parameters(config: Config) -> int:
+    return sum(map(math.prod, shapes(config).values()))
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise BadInput(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+
+
+class Checkpoint:
+    """A folder's weights, checked against its config before any is read."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        self.config, self.meta, self.files = config, is_meta(folder), weight_files(folder)
+        for path in self.files:
+            if not path.is_file():
+                pickled = any(folder.glob("pytorch_model*.bin"))
+                fix = "pytorch_model.bin is not read" if pickled else "download the model again"
+                raise BadInput(f"the checkpoint lacks {path} ({fix})")
+            refuse_lfs_pointer(path)
+        self.shapes = shapes(config)
+        shards = [self._open(path) for path in self.files]
+        names = {name for shard in shards for name in shard}
+        # Meta's params.json does not say whether the embedding is tied.
+        self.tied = config.tied or (self.meta and "output.weight" not in names)
+        if self.tied:
+            self.shapes.pop(HEAD, None)
+        for name in self.shapes:
+            self._pieces(shards, name)
+        if self._stored_name(f"model.layers.{config.layers}.input_layernorm") in names:
+            raise BadInput(
+                f"{folder} has more layers than the {config.layers} that its config says"
+            )
+        if any(name.endswith(".bias") for name in names):
+            raise BadInput(f"{folder}: a model with biases is not supported")
+        self.dtype = self._pieces(shards, EMBEDDING)[0][0].dtype
+
+    def reader(self) -> Callable[[str], Tensor]:
+        """Map the files anew. Dropping the reader and its tensors unmaps them, so that the parts
+        already copied do not stay in memory a second time."""
+        shards = [self._open(path) for path in self.files]
+
+        def read(name: str) -> Tensor:
+            pieces, axis = self._pieces(shards, name)
+            weight = pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
+            if self.meta and name.endswith(("q_proj", "k_proj")):
+                # Meta's RoPE pairs neighbouring rows of a head. Ours pairs row i with i + D/2.
+                pairs = weight.unflatten(0, (-1, self.config.head_dim // 2, 2))
+                weight = pairs.transpose(1, 2).flatten(0, 2)
+            return weight.detach()
+
+        return read
+
+    def _open(self, path: Path) -> dict[str, Any]:
+        """A file's tensors, mapped but not yet read."""
+        try:
+            if self.meta:
+                return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+            with safe_open(path, framework="pt") as file:
+                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except pickle.UnpicklingError as error:
+            reason = "holds more than tensors, and loading it could run code"
+            raise BadInput(f"{path} {reason}; it was not loaded") from error
+        except Exception as error:
+            reason = f"is damaged or cut off: download it again ({first_line(error)[:80]})"
+            raise BadInput(f"{path} {reason}") from error
+
+    def _stored_name(self, name: str) -> str:
+        if self.meta:
+            for ours, theirs in _META_NAMES.items():
+                name = name.replace(ours, theirs)
+        return f"{name}.weight"
+
+    def _pieces(self, shards: list[dict[str, Any]], name: str) -> tuple[list[Tensor], int]:
+        """The parts of a weight, and the axis along which they join."""
+        stored, wanted, folder = self._stored_name(name), self.shapes[name], self.files[0].parent
+        pieces = [shard[stored] for shard in shards if isinstance(shard.get(stored), Tensor)]
+        if not pieces:
+            raise BadInput(f"the checkpoint in {folder} lacks {stored}, which its config calls for")
+        if pieces[0].dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise BadInput(f"{stored} is {pieces[0].dtype}: quantised weights are not supported")
+        if not self.meta or len(wanted) == 1:  # each of Meta's shards holds all the norms whole
+            pieces = pieces[:1]
+        for axis, size in enumerate(wanted):
+            part = (*wanted[:axis], size / len(pieces), *wanted[axis + 1 :])
+            if all(tuple(piece.shape) == part for piece in pieces):
+                return pieces, axis
+        found = f"{len(pieces)} x {tuple(pieces[0].shape)}".removeprefix("1 x ")
+        hint = "; is a shard missing?" if self.meta else ""
+        raise BadInput(f"{stored} in {folder} is {found}, but the config says {wanted}{hint}")

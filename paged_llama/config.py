@@ -1,0 +1,144 @@
+"""A Llama's shape, read from Hugging Face's config.json or from Meta's params.json."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paged_llama.errors import BadInput, first_line
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """How Llama 3.1 slows the low frequencies of RoPE to reach a longer context."""
+
+    factor: float
+    low: float = 1.0
+    high: float = 4.0
+    original_context: int = 8192
+
+
+@dataclass(frozen=True)
+class Config:
+    dim: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    hidden: int
+    vocab: int
+    context: int = 8192
+    eps: float = 1e-5
+    rope_theta: float = 500_000.0
+    rope_scaling: RopeScaling | None = None
+    tied: bool = False  # whether the embedding serves as the output layer too
+    stop_tokens: frozenset[int] = frozenset()
+
+    def __post_init__(self) -> None:
+        sizes = ("dim", "layers", "heads", "kv_heads", "head_dim", "hidden", "vocab", "context")
+        for name in sizes:
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise ValueError(f"{name} is {value!r}")
+        if self.heads % self.kv_heads or self.head_dim % 2:
+            raise ValueError("heads must be a multiple of KV heads, and the head size even")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files, or {} if the model has none."""
+    try:
+        data = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path} cannot be read as JSON ({first_line(error)})") from error
+    if not isinstance(data, dict):
+        raise BadInput(f"{path} should hold a JSON object")
+    return data
+
+
+def is_meta(folder: Path) -> bool:
+    return not (folder / "config.json").exists()
+
+
+def read_config(folder: Path) -> Config:
+    path = folder / ("params.json" if is_meta(folder) else "config.json")
+    try:
+        return _from_meta(read_json(path)) if is_meta(folder) else _from_hugging_face(path)
+    except BadInput:
+        raise
+    except KeyError as error:
+        raise BadInput(f"{path} lacks {error}") from error
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise BadInput(f"{path} does not describe a Llama: {first_line(error)}") from error
+
+
+def _unsupported(what: str) -> BadInput:
+    return BadInput(f"{what} is not supported: use a plain Llama 3, 3.1, 3.2 or SmolLM2 checkpoint")
+
+
+def _from_hugging_face(path: Path) -> Config:
+    raw = read_json(path)
+    if raw["model_type"] != "llama":
+        raise _unsupported(f"the architecture {raw['model_type']!r}")
+    if raw.get("quantization_config"):
+        raise _unsupported("a quantised model")
+    if raw.get("attention_bias") or raw.get("mlp_bias"):
+        raise _unsupported("a model with biases")
+    if raw.get("hidden_act", "silu") != "silu":
+        raise _unsupported(f"the activation {raw['hidden_act']!r}")
+
+    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+    kind, scaling = rope.get("rope_type", rope.get("type", "default")), None
+    if kind == "llama3":
+        factors = (float(rope[name]) for name in ("factor", "low_freq_factor", "high_freq_factor"))
+        factor, low, high = factors
+        scaling = RopeScaling(factor, low, high, int(rope["original_max_position_embeddings"]))
+    elif kind != "default":
+        raise _unsupported(f"RoPE scaling of the kind {kind!r}")
+
+    stop: set[int] = set()
+    for source in (raw, read_json(path.with_name("generation_config.json"))):
+        ids = source.get("eos_token_id")
+        stop.update([ids] if isinstance(ids, int) else ids or [])
+    heads = raw["num_attention_heads"]
+    return Config(
+        dim=raw["hidden_size"],
+        layers=raw["num_hidden_layers"],
+        heads=heads,
+        kv_heads=raw.get("num_key_value_heads") or heads,
+        head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
+        hidden=raw["intermediate_size"],
+        vocab=raw["vocab_size"],
+        context=raw.get("max_position_embeddings", 2048),
+        eps=float(raw.get("rms_norm_eps", 1e-6)),
+        rope_theta=float(rope.get("rope_theta", raw.get("rope_theta", 10_000))),
+        rope_scaling=scaling,
+        tied=bool(raw.get("tie_word_embeddings")),
+        stop_tokens=frozenset(stop),
+    )
+
+
+def _from_meta(raw: dict[str, Any]) -> Config:
+    if raw.get("quantization_args"):
+        raise _unsupported("a quantised model")
+    if raw.get("moe_args") or raw.get("vision_chunk_size", -1) > 0:
+        raise _unsupported("a vision or mixture-of-experts model")
+    dim, heads, multiple = raw["dim"], raw["n_heads"], raw.get("multiple_of", 256)
+    hidden = int((raw.get("ffn_dim_multiplier") or 1) * (8 * dim // 3))
+    scaling = None
+    if raw.get("use_scaled_rope"):
+        # The file says only whether, not how much. Llama 3.2 1B and 3B were trained with 32.
+        small = (dim, raw["n_layers"]) in ((2048, 16), (3072, 28))
+        scaling = RopeScaling(float(raw.get("rope_scaling_factor") or (32 if small else 8)))
+    return Config(
+        dim=dim,
+        layers=raw["n_layers"],
+        heads=heads,
+        kv_heads=raw.get("n_kv_heads") or heads,
+        head_dim=dim // heads,
+        hidden=multiple * math.ceil(hidden / multiple),
+        vocab=raw["vocab_size"],
+        context=131_072 if scaling else 8192,
+        eps=float(raw.get("norm_eps", 1e-5)),
+        rope_theta=float(raw.get("rope_theta", 500_000)),
+        rope_scaling=scaling,
+    )

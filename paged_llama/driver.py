@@ -1,0 +1,66 @@
+"""Stepping a decoder to its end, with a clock and a progress bar, and reporting what came of it."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from tqdm import tqdm
+
+from paged_llama import report
+from paged_llama.errors import BadInput, OutOfMemory, first_line
+from paged_llama.run import Run
+
+# Sets up a cache for the run's requests, and returns a loop that pauses after every step.
+Generate = Callable[[Run], Iterator[object]]
+
+
+def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
+    """generate(run), adding its time to the stats. Loading and the caller's time do not count."""
+    try:
+        began = time.perf_counter()
+        steps = generate(run)  # before the weights load: a cache that cannot fit fails quickly
+        run.stats.seconds += time.perf_counter() - began
+        run.warm_up()
+        began = time.perf_counter()
+        for step in steps:
+            run.stats.seconds += time.perf_counter() - began
+            yield step
+            began = time.perf_counter()
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(f"try a smaller --kv-memory ({first_line(error)})") from error
+
+
+def drive(run: Run, generate: Generate, progress: bool = True) -> None:
+    """Answer all the run's requests. The bar appears only on a terminal, and only after 1 s."""
+    hidden = None if progress else True
+    total, shown = len(run.requests), 0.0
+    layout = "{bar:30} {n}/{total} answered{postfix} [{elapsed}]"
+    with tqdm(
+        total=total, bar_format=layout, delay=1, miniters=0, leave=False, disable=hidden
+    ) as bar:
+        for _ in timed_steps(run, generate):
+            if not bar.disable and time.monotonic() - shown > 0.2:
+                done = sum(bool(request.outputs or request.error) for request in run.requests)
+                status = f"step {run.stats.steps}, {run.stats.running} running"
+                bar.set_postfix_str(status, refresh=False)
+                bar.update(done - bar.n)
+                shown = time.monotonic()
+
+
+def answer(run: Run, generate: Generate, progress: bool = True) -> int:
+    """Drive and print. However the run ends, the finished answers are printed first."""
+    if not run.options.json:
+        print(report.header(run), flush=True)
+    try:
+        drive(run, generate, progress)
+    except (KeyboardInterrupt, MemoryError, BadInput) as failure:
+        reason = "interrupted" if isinstance(failure, KeyboardInterrupt) else str(failure)
+        if run.options.json:
+            for request in run.requests:
+                if not request.outputs:
+                    request.error = request.error or reason
+        if run.options.json or run.stats.steps:
+            report.show(run)
+        raise
+    report.show(run)
+    return int(any(request.error for request in run.requests))

@@ -1,0 +1,171 @@
+"""The seams between the scripts and the fast code. Nothing behind them changes an answer."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from paged_llama.errors import BadInput, first_line
+from paged_llama.kernels import cpu
+
+if TYPE_CHECKING:
+    from paged_llama.paged import Batch
+
+P = ParamSpec("P")
+PagedAttention = Callable[[Tensor, Tensor, Tensor, "Batch"], Tensor]  # q, k_pool, v_pool, batch
+SlabAttention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]  # q, k, v, rows, lengths
+
+
+def int32(numbers: list[int], device: torch.device) -> Tensor:
+    """By way of NumPy, which reads a list several times faster than torch.tensor does."""
+    return torch.from_numpy(np.array(numbers, np.int32)).to(device)
+
+
+def padded(rows: list[list[int]], device: torch.device) -> Tensor:
+    """Lists of different lengths as one int32 matrix, filled up with 0."""
+    matrix = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for index, row in enumerate(rows):
+        matrix[index, : len(row)] = row
+    return torch.from_numpy(matrix).to(device)
+
+
+# ---- The model's arithmetic --------------------------------------------------------------------
+
+
+class Linear(Protocol):
+    """A weight matrix, ready to use."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x @ weight.T"""
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """weight[ids]"""
+
+
+class TorchLinear:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.weight[ids]
+
+
+def packs(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the CPU matmul will be used."""
+    return device.type == "cpu" and dtype == torch.float32 and cpu.ready()
+
+
+def linear(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Linear:
+    """The fastest form of a weight matrix. It keeps no reference to `weight`."""
+    if not packs(device, dtype):
+        return TorchLinear(weight.to(device, dtype, copy=True))
+    from paged_llama.kernels.cpu_matmul import PackedLinear
+
+    with cpu.compiling():
+        return PackedLinear(weight)
+
+
+def fusable(plain: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """For float32 on a CPU, call the function of the same name in cpu_fused.py instead."""
+
+    @cache
+    def fused() -> Callable[..., Tensor]:
+        if not cpu.ready():
+            return plain
+        module = importlib.import_module("paged_llama.kernels.cpu_fused")
+        function: Callable[..., Tensor] = getattr(module, plain.__name__)
+        return function
+
+    @wraps(plain)
+    def either(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        x: Any = args[0]
+        return (fused() if x.is_cpu and x.dtype is torch.float32 else plain)(*args, **kwargs)
+
+    return either
+
+
+# ---- Attention ---------------------------------------------------------------------------------
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Ordinary attention for one sequence: q is (new, H, D), and k and v are (all, G, D)."""
+    # The queries are the last tokens, so the mask lines up with the last key, not the first.
+    mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    out = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
+def _reporting(name: str, kernel: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Turn a GPU kernel's refusal into one line."""
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        try:
+            return kernel(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            reason = f"the {name} attention kernel refused ({first_line(error)})"
+            raise BadInput(f"{reason}; --attention torch works everywhere") from error
+
+    return call
+
+
+def _table_kernel(name: str) -> Callable[..., Tensor]:
+    """One of our own two: attention(q, k_pool, v_pool, tables, cu_seqlens_q, cu_seqlens_k)."""
+    module = importlib.import_module(f"paged_llama.kernels.{name}_attention")
+    kernel: Callable[..., Tensor] = module.attention
+    return kernel if name == "cpu" else _reporting(name, kernel)
+
+
+def paged_attention(name: str, plain: PagedAttention, flash: PagedAttention) -> PagedAttention:
+    """The paged script's kernel: one of the two that it brings itself, or one of ours."""
+    if name in ("torch", "flash"):
+        return plain if name == "torch" else _reporting(name, flash)
+    kernel = _table_kernel(name)
+    return lambda q, k, v, b: kernel(q, k, v, b.block_tables, b.cu_seqlens_q, b.cu_seqlens_k)
+
+
+def slab_attention(name: str, flash: SlabAttention) -> SlabAttention:
+    """The naive script's kernel. q is (S, new, H, D), and k and v are (rows, slots, G, D)."""
+    if name in ("torch", "flash"):
+        return _torch_over_slab if name == "torch" else _reporting(name, flash)
+    kernel = _table_kernel(name)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
+        # To a paged kernel, a row of the slab is one enormous block.
+        count, new = q.shape[:2]
+        q_starts = torch.arange(0, count * new + 1, new, dtype=torch.int32, device=q.device)
+        k_starts = functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        return kernel(q.flatten(0, 1), k, v, rows[:, None], q_starts, k_starts).view(q.shape)
+
+    return attend
+
+
+def _torch_over_slab(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
+    each = zip(q, rows.tolist(), lengths.tolist(), strict=True)
+    return torch.stack([causal_attention(query, k[row, :n], v[row, :n]) for query, row, n in each])
+
+
+def empty_pools(
+    name: str, shape: tuple[int, ...], empty: Callable[..., Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Keys and values that look like (layers, blocks, block_size, G, D) to whoever indexes them.
+
+    For the CPU kernel they lie in memory in the order in which it reads them.
+    """
+    if name != "cpu":
+        return empty(*shape), empty(*shape)
+    layers, blocks, slots, heads, dim = shape
+    keys = empty(layers, blocks, heads, dim, slots).permute(0, 1, 4, 2, 3)
+    return keys, empty(layers, blocks, heads, slots, dim).transpose(2, 3)

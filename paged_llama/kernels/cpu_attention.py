@@ -1,0 +1,268 @@
+"""Paged attention on a CPU, reading each block where it lies.
+
+Plain form, for one query head of one token (`torch_attention` in llama3-paged.py):
+
+    k, v = k_pool[block_table].flatten(0, 1), v_pool[block_table].flatten(0, 1)    # two copies
+    out = softmax(k[:length] @ q / sqrt(D)) @ v[:length]
+
+Decoding does little arithmetic for each byte of cache, so those copies cost more than the rest.
+This kernel walks the block table instead, and differs in four more ways:
+
+- The query heads that share a key head go together, as do a few neighbouring tokens of a prompt,
+  so that one reading of a block serves them all.
+- Keys are stored with the slot as their last axis (see `empty_pools`). One vector then holds the
+  scores of many tokens, and no sum has to run across a vector.
+- While one block is used the next is fetched. The processor cannot guess it; the table knows.
+- Threads draw their jobs from a common counter, as sequences differ widely in length.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from paged_llama.kernels.simd import (
+    LANES,
+    ROWS,
+    Array,
+    Pointer,
+    at,
+    exp,
+    jit,
+    narrow_tile,
+    prefetch,
+    shift,
+    take_ticket,
+    wide_tile,
+)
+
+SPAN = 16  # most slots read in one go; a larger block is read in several
+TOKENS = 8  # most query tokens in one job
+
+
+@jit()
+def _multiply(
+    c: tuple[Pointer, int],
+    a: tuple[Pointer, int],
+    b: tuple[Pointer, int],
+    ahead: Pointer,
+    shape: tuple[int, int, int],
+    add: bool,
+) -> None:
+    """c = a @ b, or c += a @ b, of any shape. A matrix is its first element and its row step."""
+    rows, depth, columns = shape
+    for row in range(0, rows, ROWS):
+        count, left = min(ROWS, rows - row), shift(a[0], row * a[1])
+        done = 0
+        while done < columns:
+            out, right, soon = shift(c[0], row * c[1] + done), shift(b[0], done), shift(ahead, done)
+            if columns - done >= 2 * LANES:
+                wide_tile(out, c[1], left, a[1], right, b[1], soon, count, depth, add)
+                done += 2 * LANES
+            elif columns - done >= LANES:
+                narrow_tile(out, c[1], left, a[1], right, b[1], soon, count, depth, add)
+                done += LANES
+            else:  # an odd block or head size: too few columns for a vector
+                for r in range(count):
+                    total = out[r * c[1]] if add else np.float32(0)
+                    for k in range(depth):
+                        total += left[r * a[1] + k] * np.float32(right[k * b[1]])
+                    out[r * c[1]] = total
+                done += 1
+
+
+@jit()
+def _softmax(scores: Pointer, visible: int, length: int) -> np.float32:
+    """Turn the first `visible` scores into weights and the rest into 0. Returns their sum."""
+    padded = -(-visible // SPAN) * SPAN  # whole vectors spare each loop a slow scalar tail
+    for i in range(visible, padded):
+        scores[i] = np.float32(-1e30)
+    top = np.float32(-1e30)
+    for i in range(padded):
+        top = scores[i] if scores[i] > top else top
+    total = np.float32(0)
+    for i in range(padded):
+        scores[i] = exp(scores[i] - top)
+        total += scores[i]
+    for i in range(visible, length):
+        scores[i] = 0
+    return total
+
+
+@jit()
+def _locate(pool: Array, table: Pointer, head: int, position: int) -> tuple[Pointer, int]:
+    """Where a position of a sequence lies, and how many slots can be read from there in one go."""
+    logical, offset = position // pool.shape[1], position % pool.shape[1]
+    return at(pool, (table[logical], offset, head, 0)), min(SPAN, pool.shape[1] - offset)
+
+
+@jit()
+def _score(
+    scores: Array, q: Array, k_pool: Array, table: Pointer, head: int, length: int, spare: Array
+) -> None:
+    """scores = q @ keys.T. Past `length` there may be junk, which stays in its own columns."""
+    rows, dim = q.shape
+    slot_step, dim_step = k_pool.strides[1] // k_pool.itemsize, k_pool.strides[3] // k_pool.itemsize
+    position = 0
+    keys, span = _locate(k_pool, table, head, 0)
+    while position < length:
+        ahead, next_span = _locate(k_pool, table, head, min(position + span, length - 1))
+        matrix, soon = (keys, dim_step), ahead
+        if slot_step != 1:  # the naive slab keeps each token's key in one piece: turn these round
+            soon = at(spare, (0, 0))
+            matrix = (soon, SPAN)
+            for slot in range(min(span, length - position)):
+                for d in range(0, dim, 16):
+                    prefetch(shift(ahead, slot * slot_step + d))
+                for d in range(dim):
+                    soon[d * SPAN + slot] = keys[slot * slot_step + d * dim_step]
+        target = (at(scores, (0, position)), scores.shape[1])
+        _multiply(target, (at(q, (0, 0)), dim), matrix, soon, (rows, dim, span), False)
+        position, keys, span = position + span, ahead, next_span
+
+
+@jit()
+def _mix(out: Array, weights: Array, v_pool: Array, table: Pointer, head: int, length: int) -> None:
+    """out = weights @ values. No slot past `length` is read: junk there may be NaN, and 0 * NaN
+    is NaN."""
+    rows, dim = out.shape
+    position, step = 0, v_pool.strides[1] // v_pool.itemsize
+    values, span = _locate(v_pool, table, head, 0)
+    while position < length:
+        ahead, next_span = _locate(v_pool, table, head, min(position + span, length - 1))
+        left, shape = at(weights, (0, position)), (rows, min(span, length - position), dim)
+        target = (at(out, (0, 0)), dim)
+        _multiply(target, (left, weights.shape[1]), (values, step), ahead, shape, position > 0)
+        position, values, span = position + span, ahead, next_span
+
+
+@jit()
+def _rescale(scores: Array, scales: Array, table: Pointer, head: int, length: int) -> None:
+    """For 8-bit pages. Scaling a token's score is cheaper than scaling its key or its value."""
+    position = 0
+    while position < length:
+        scale, span = _locate(scales, table, head, position)
+        for row in range(len(scores)):
+            target = at(scores, (row, position))
+            for slot in range(span):
+                target[slot] *= scale[slot]
+        position += span
+
+
+@jit()
+def _list_jobs(q_starts: Array, k_starts: Array) -> Array:
+    """Rows of (sequence, first query token, query tokens, keys that the last of them sees)."""
+    jobs, count = np.empty((q_starts[-1], 4), np.intp), 0
+    for seq in range(len(q_starts) - 1):
+        for first in range(q_starts[seq], q_starts[seq + 1], TOKENS):
+            end = min(first + TOKENS, q_starts[seq + 1])
+            length = k_starts[seq + 1] - k_starts[seq] - (q_starts[seq + 1] - end)
+            jobs[count, 0], jobs[count, 1] = seq, first
+            jobs[count, 2], jobs[count, 3] = end - first, length
+            count += 1
+    return jobs[:count]
+
+
+@jit()
+def _work(
+    out: Array,
+    q: Array,
+    k_pool: Array,
+    v_pool: Array,
+    scales: Array | None,
+    tables: Array,
+    jobs: Array,
+    tickets: Array,
+) -> None:
+    """One thread's share: a job and a key head at a time, until none is left."""
+    kv_heads, dim = k_pool.shape[2:]
+    group, factor = q.shape[1] // kv_heads, np.float32(1 / np.sqrt(dim))
+    most_rows = longest = 0
+    for job in range(len(jobs)):
+        most_rows, longest = max(most_rows, jobs[job, 2] * group), max(longest, jobs[job, 3])
+    # An odd number of cache lines to a row keeps the rows from competing for one cache set.
+    all_scores = np.empty((most_rows, (longest // SPAN + 2 | 1) * SPAN), np.float32)
+    all_rows, totals = np.empty((most_rows, dim), np.float32), np.empty(most_rows, np.float32)
+    spare = np.empty((dim, SPAN), k_pool.dtype)
+    while True:
+        job, head = divmod(take_ticket(at(tickets, (0,))), kv_heads)
+        if job >= len(jobs):
+            return
+        seq, first, count, length = jobs[job]
+        table = at(tables, (seq, 0))
+        scores, rows = all_scores[: count * group], all_rows[: count * group]
+        for row in range(len(rows)):
+            query = at(q, (first + row // group, head * group + row % group, 0))
+            for d in range(dim):
+                rows[row, d] = query[d] * factor
+        _score(scores, rows, k_pool, table, head, length, spare)
+        if scales is not None:
+            _rescale(scores, scales[0], table, head, length)
+        for row in range(len(rows)):
+            later = count - 1 - row // group  # causal: a token does not see those after it
+            totals[row] = _softmax(at(scores, (row, 0)), length - later, length)
+        if scales is not None:
+            _rescale(scores, scales[1], table, head, length)
+        _mix(rows, scores, v_pool, table, head, length)
+        for row in range(len(rows)):
+            result = at(out, (first + row // group, head * group + row % group, 0))
+            for d in range(dim):
+                result[d] = rows[row, d] / totals[row]
+
+
+def _attend(
+    out: Array,
+    q: Array,
+    k_pool: Array,
+    v_pool: Array,
+    scales: Array | None,
+    tables: Array,
+    q_starts: Array,
+    k_starts: Array,
+    threads: int,
+) -> None:
+    jobs, tickets = _list_jobs(q_starts, k_starts), np.zeros(1, np.int64)
+    for _ in prange(threads):
+        _work(out, q, k_pool, v_pool, scales, tables, jobs, tickets)
+
+
+@cache
+def compiled(int8: bool) -> Any:
+    """The kernel for float32 or for int8 pools, of any strides."""
+    pool = "i1[:, :, :, :]" if int8 else "f4[:, :, :, :]"
+    scales = "f4[:, :, :, :, :]" if int8 else "none"
+    inputs = f"f4[:, :, ::1], {pool}, {pool}, {scales}, i4[:, ::1], i4[::1], i4[::1], intp"
+    return jit(f"void(f4[:, :, ::1], {inputs})", parallel=True)(_attend)
+
+
+def attention(
+    q: Tensor,
+    k_pool: Tensor,
+    v_pool: Tensor,
+    tables: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    scales: Tensor | None = None,
+) -> Tensor:
+    """q is (T, H, D) and a pool is (blocks, block_size, G, D).
+
+    int8 pools come with `scales`, (2, blocks, block_size, G, 1), a block's slots side by side.
+    """
+    if v_pool.stride(3) != 1:
+        raise ValueError("each value must lie in one piece")
+    out = torch.empty(q.shape)
+    compiled(scales is not None)(
+        out.numpy(),
+        q.contiguous().numpy(),
+        k_pool.numpy(),
+        v_pool.numpy(),
+        None if scales is None else scales.numpy(),
+        tables.numpy(),
+        cu_seqlens_q.numpy(),
+        cu_seqlens_k.numpy(),
+        torch.get_num_threads(),
+    )
+    return out

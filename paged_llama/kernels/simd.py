@@ -1,0 +1,189 @@
+"""The one piece of vector code that the CPU matmul and the CPU attention are both built on.
+
+Plain form of `tile`, for a few rows and one or two vectors' worth of columns:
+
+    for k in range(depth):
+        for r in range(rows):
+            c[r, :] += a[r, k] * b[k, :]
+
+Written like that, every multiplication loads and stores a sum. Here all the sums stay in
+registers until the end, and each row of b is loaded once for all the rows of a. Numba cannot be
+told to do so in Python, so the loop is written in LLVM's portable vector types, which become
+AVX-512, AVX2 or NEON as the machine has them.
+
+Each sum is added up in the order of k, however many rows there are. A token's result therefore
+does not depend, to the last bit, on which other tokens share its batch.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen
+from numba.extending import intrinsic as _intrinsic
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Pointer: TypeAlias = Any  # to an array's element; unlike a slice, it needs no reference counting
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Any]
+
+if sys.platform == "darwin":  # Numba's OpenMP and torch's own crash when both are loaded there
+    numba.config.THREADING_LAYER = "workqueue"
+
+_WIDE = "+avx512f" in (numba.config.CPU_FEATURES or codegen.get_host_cpu_features())
+LANES = 16 if _WIDE else 8  # float32s in a vector
+ROWS = 8 if _WIDE else 6  # so that 2 * ROWS vectors of sums, and the inputs, fit in the registers
+
+intrinsic: Decorator = _intrinsic
+_I32, _F32 = ir.IntType(32), ir.FloatType()
+_VECTOR = ir.VectorType(_F32, LANES)
+
+
+def jit(signature: str | None = None, parallel: bool = False) -> Decorator:
+    """Compile with Numba, and keep the machine code on disk for the next run."""
+    decorator: Decorator = numba.njit(
+        signature, cache=True, parallel=parallel, error_model="numpy", fastmath=True
+    )
+    return decorator
+
+
+@intrinsic
+def at(_: Any, array: Any, index: Any) -> Any:
+    """A pointer to array[index], with no check of the bounds."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        places = zip(cgutils.unpack_tuple(builder, args[1]), index, strict=True)
+        indices = [context.cast(builder, value, kind, types.intp) for value, kind in places]
+        view = context.make_array(array)(context, builder, args[0])
+        return cgutils.get_item_pointer(context, builder, array, view, indices)
+
+    return types.CPointer(array.dtype)(array, index), build
+
+
+@intrinsic
+def shift(_: Any, pointer: Any, count: Any) -> Any:
+    """The pointer `count` elements further on."""
+    return pointer(pointer, types.intp), lambda _, builder, __, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic
+def take_ticket(_: Any, counter: Any) -> Any:
+    """counter[0] += 1, safely between threads. Returns the number from before."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), build
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Ask for a cache line ahead of its use. Harmless at any address."""
+    return types.void(pointer), lambda _, builder, __, args: _prefetch(builder, args[0])
+
+
+@intrinsic
+def _float_from_bits(_: Any, bits: Any) -> Any:
+    return types.float32(types.int32), lambda _, builder, __, args: builder.bitcast(args[0], _F32)
+
+
+_LN2, _LOG2E = math.log(2), 1 / math.log(2)
+_TAYLOR = tuple(np.float32(1 / math.factorial(n)) for n in range(7, -1, -1))
+
+
+@jit()
+def exp(x: np.float32) -> Any:
+    """e**x for x <= 0, as 2**n times a short series. Unlike np.exp, a loop over it vectorises."""
+    x = max(x, np.float32(-87))  # the end of float32's range
+    n = np.floor(x * np.float32(_LOG2E) + np.float32(0.5))
+    rest = x - n * np.float32(_LN2)
+    t = _TAYLOR
+    series = (((t[0] * rest + t[1]) * rest + t[2]) * rest + t[3]) * rest + t[4]
+    series = ((series * rest + t[5]) * rest + t[6]) * rest + t[7]
+    return series * _float_from_bits(np.int32((np.int32(n) + 127) << 23))
+
+
+def _prefetch(builder: Any, pointer: Any) -> None:
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # to read, soon, as data
+
+
+def _vector_at(builder: Any, pointer: Any, offset: Any, vector: int) -> Any:
+    start = builder.gep(pointer, [builder.add(offset, offset.type(vector * LANES))])
+    return builder.bitcast(start, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
+
+
+def _load_row(builder: Any, b: Any, ahead: Any, offset: Any, dtype: Any, vectors: int) -> list[Any]:
+    """A row of b as float32 vectors, widened in registers from however it is stored."""
+    loaded = []
+    for vector in range(1 if dtype == types.uint32 else vectors):
+        _prefetch(builder, _vector_at(builder, ahead, offset, vector))
+        loaded.append(builder.load(_vector_at(builder, b, offset, vector), align=1))
+    if dtype == types.uint32:  # two bfloat16s a word; each is the upper half of a float32
+        (words,) = loaded
+        low = builder.shl(words, words.type([16] * LANES))
+        high = builder.and_(words, words.type([0xFFFF0000] * LANES))
+        return [builder.bitcast(half, _VECTOR) for half in (low, high)]
+    return [builder.sitofp(row, _VECTOR) for row in loaded] if dtype == types.int8 else loaded
+
+
+def _build_tile(builder: Any, args: Any, dtype: Any, rows: int, vectors: int) -> None:
+    c, c_step, a, a_step, b, b_step, ahead, _, depth, add = args[:10]
+    sums = {}
+    for r in range(rows):
+        for v in range(vectors):
+            place = _vector_at(builder, c, builder.mul(c_step, c_step.type(r)), v)
+            first = builder.select(add, builder.load(place, align=4), _VECTOR([0.0] * LANES))
+            sums[r, v] = place, cgutils.alloca_once_value(builder, first)
+    kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+    fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
+    everywhere = ir.VectorType(_I32, LANES)([0] * LANES)
+    with cgutils.for_range(builder, depth) as k:
+        row = _load_row(builder, b, ahead, builder.mul(k.index, b_step), dtype, vectors)
+        for r in range(rows):
+            offset = builder.add(builder.mul(a_step, a_step.type(r)), k.index)
+            number = builder.load(builder.gep(a, [offset]))
+            spread = builder.insert_element(_VECTOR(ir.Undefined), number, _I32(0))
+            spread = builder.shuffle_vector(spread, spread, everywhere)
+            for v in range(vectors):
+                total = sums[r, v][1]
+                builder.store(builder.call(fma, [spread, row[v], builder.load(total)]), total)
+    for place, total in sums.values():
+        builder.store(builder.load(total), place, align=4)
+
+
+def _tile(vectors: int) -> Any:
+    """tile(c, c_step, a, a_step, b, b_step, ahead, rows, depth, add), for 1 <= rows <= ROWS.
+
+    A step is the distance between two rows. `add` keeps what c held. `ahead` is laid out like b
+    and is fetched into the cache meanwhile, so that memory and arithmetic overlap.
+    """
+
+    @intrinsic
+    def tile(  # type: ignore[no-untyped-def]
+        _, c, c_step, a, a_step, b, b_step, ahead, rows, depth, add
+    ):
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            done = builder.append_basic_block()
+            switch = builder.switch(args[7], done)
+            for count in range(1, ROWS + 1):  # registers cannot be indexed: one loop for each
+                case = builder.append_basic_block()
+                switch.add_case(args[7].type(count), case)
+                builder.position_at_end(case)
+                _build_tile(builder, args, b.dtype, count, vectors)
+                builder.branch(done)
+            builder.position_at_end(done)
+
+        n = types.intp
+        return types.void(c, n, a, n, b, n, b, n, n, types.boolean), build
+
+    return tile
+
+
+narrow_tile, wide_tile = _tile(1), _tile(2)  # LANES columns, and 2 * LANES

@@ -1,0 +1,84 @@
+"""A model's weights, ready for use. The arithmetic on them is `forward`, in the two scripts."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from paged_llama import kernels
+from paged_llama.checkpoint import EMBEDDING, HEAD, NORM
+from paged_llama.config import Config
+from paged_llama.kernels import Linear
+
+# attend(layer, q, k, v): store the new keys and values, and return attention's output for q.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass
+class Layer:
+    attention_norm: Tensor
+    qkv: Linear  # matrices with the same input are stacked: one matmul is cheaper than three
+    out: Linear
+    mlp_norm: Tensor
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass
+class Model:
+    config: Config
+    embed: Callable[[Tensor], Tensor]
+    layers: list[Layer]
+    norm: Tensor
+    head: Linear
+    rope_frequencies: Tensor  # (D/2,) radians for each position, always in float32
+
+
+def rope_frequencies(config: Config) -> Tensor:
+    exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
+    frequencies: Tensor = 1.0 / config.rope_theta**exponents
+    if not (scaling := config.rope_scaling):
+        return frequencies
+    # Slow down the pairs that turn rarely within the original context, and blend in between.
+    turns = scaling.original_context / (2 * math.pi / frequencies)
+    kept = ((turns - scaling.low) / (scaling.high - scaling.low)).clamp(0, 1)
+    scaled: Tensor = (1 - kept) * frequencies / scaling.factor + kept * frequencies
+    return scaled
+
+
+def build_model(
+    config: Config,
+    reader: Callable[[], Callable[[str], Tensor]],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Model:
+    """Each layer gets a `reader()` of its own, so only one at a time is in memory twice."""
+
+    def matrix(*parts: Tensor) -> Linear:
+        return kernels.linear(parts[0] if len(parts) == 1 else torch.cat(parts), device, dtype)
+
+    def vector(weight: Tensor) -> Tensor:
+        return weight.to(device, dtype, copy=True)
+
+    def layer(name: str) -> Layer:
+        read = reader()
+        return Layer(
+            attention_norm=vector(read(f"{name}.input_layernorm")),
+            qkv=matrix(*(read(f"{name}.self_attn.{part}_proj") for part in "qkv")),
+            out=matrix(read(f"{name}.self_attn.o_proj")),
+            mlp_norm=vector(read(f"{name}.post_attention_layernorm")),
+            gate_up=matrix(read(f"{name}.mlp.gate_proj"), read(f"{name}.mlp.up_proj")),
+            down=matrix(read(f"{name}.mlp.down_proj")),
+        )
+
+    embedding = matrix(reader()(EMBEDDING))  # the largest first, while there is most room
+    return Model(
+        config=config,
+        embed=embedding.rows,
+        head=embedding if config.tied else matrix(reader()(HEAD)),
+        layers=[layer(f"model.layers.{index}") for index in range(config.layers)],
+        norm=vector(reader()(NORM)),
+        rope_frequencies=rope_frequencies(config).to(device),
+    )

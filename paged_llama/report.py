@@ -1,0 +1,141 @@
+"""A run's results, as a printout or as JSON."""
+
+import json
+from typing import Any
+
+import torch
+
+from paged_llama.errors import printable
+from paged_llama.request import Output, Request
+from paged_llama.run import Run
+from paged_llama.sizes import format_size
+
+WIDTH = 80
+
+
+def _dtype_name(run: Run) -> str:
+    return str(run.dtype).removeprefix("torch.")
+
+
+def _outputs(request: Request) -> list[Output]:
+    return [request.outputs[sample] for sample in sorted(request.outputs)]
+
+
+def _output_tokens(run: Run) -> int:
+    return sum(len(out.token_ids) for request in run.requests for out in request.outputs.values())
+
+
+def _mean_bytes(run: Run, total_slots: int) -> int:
+    return round(total_slots * run.kv_bytes_per_token / max(run.stats.steps, 1))
+
+
+def _cached_tokens(run: Run) -> int:
+    return sum(request.cached_tokens or 0 for request in run.requests)
+
+
+def shorten(text: str, width: int) -> str:
+    """The start of some text, on one line and safe for a terminal."""
+    line = printable(" ".join(text[: 20 * width].split()))
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def header(run: Run) -> str:
+    cache = f"{format_size(run.kv_memory)} KV cache"
+    if run.paged:
+        cache += f" ({run.num_blocks:,} blocks of {run.block_size})"
+    parts = [run.options.model, str(run.device), _dtype_name(run), f"{run.attention} attention"]
+    return printable(" | ".join([*parts, cache]))
+
+
+def answers(run: Run) -> list[str]:
+    lines = []
+    for number, request in enumerate(run.requests, 1):
+        if not (request.outputs or request.error):
+            continue  # the run ended before this one did
+        lines.append(f"[{number}] {shorten(request.text, WIDTH - 8)}")
+        if request.error:
+            lines.append(f"Refused: {request.error}")
+        for index, output in enumerate(_outputs(request), 1):
+            if output.score is not None:
+                lines.append(f"(beam {index}, score {output.score:.3f})")
+            elif request.samples > 1:
+                lines.append(f"(sample {index})")
+            lines.append(printable(run.text_of(output)))
+        lines.append("-" * WIDTH)
+    return lines
+
+
+def summary(run: Run) -> list[str]:
+    stats, tokens = run.stats, _output_tokens(run)
+    answered = sum(bool(request.outputs) for request in run.requests)
+    lines = [
+        f"Answered: {answered} of {len(run.requests)} requests, {stats.peak_running} at once",
+        f"Speed: {tokens:,} tokens in {stats.seconds:.1f} s, "
+        f"{tokens / max(stats.seconds, 1e-9):,.0f} a second",
+    ]
+    if run.blocks:
+        lines[0] += f", {stats.preemptions} preemptions"
+        lines.append(
+            f"Sharing: {_cached_tokens(run):,} prompt tokens reused, "
+            f"{format_size(_mean_bytes(run, stats.total_saved))} saved "
+            f"({stats.saved_fraction:.1%}), {run.blocks.copies} blocks copied"
+        )
+    wasted = _mean_bytes(run, stats.total_empty)
+    last = (
+        f"Fragmented Memory: {format_size(wasted)} ({stats.fragmented_fraction:.1%}) "
+        f"of the {format_size(_mean_bytes(run, stats.total_held))} set aside"
+    )
+    if run.device.type == "cuda":
+        card = torch.cuda.get_device_properties(run.device).total_memory
+        last += f", {wasted / card:.2%} of the card"
+    return [*lines, *stats.remarks, last]
+
+
+def as_json(run: Run) -> dict[str, Any]:
+    config = {
+        "model": run.options.model,
+        "device": str(run.device),
+        "dtype": _dtype_name(run),
+        "attention": run.attention,
+        "kv_bytes_per_token": run.kv_bytes_per_token,
+    }
+    stats = {
+        "generate_seconds": run.stats.seconds,
+        "output_tokens": _output_tokens(run),
+        "steps": run.stats.steps,
+        "peak_running": run.stats.peak_running,
+        "fragmented_bytes": _mean_bytes(run, run.stats.total_empty),
+        "fragmented_fraction": run.stats.fragmented_fraction,
+    }
+    if run.blocks:
+        config |= {"block_size": run.block_size, "num_blocks": run.num_blocks}
+        stats |= {
+            "peak_blocks": run.stats.peak_held // run.block_size,
+            "blocks_in_use_at_end": run.num_blocks - len(run.blocks.free),
+            "preemptions": run.stats.preemptions,
+            "copied_blocks": run.blocks.copies,
+            "cached_prompt_tokens": _cached_tokens(run),
+            "saved_bytes": _mean_bytes(run, run.stats.total_saved),
+            "saved_fraction": run.stats.saved_fraction,
+        }
+    requests = [
+        {
+            "prompt_token_ids": request.prompt,
+            "error": request.error,
+            "outputs": [_output_json(run, output) for output in _outputs(request)],
+        }
+        for request in run.requests
+    ]
+    return {"config": config, "requests": requests, "stats": stats | run.stats.extra}
+
+
+def _output_json(run: Run, output: Output) -> dict[str, Any]:
+    return {
+        "token_ids": output.token_ids,
+        "text": run.text_of(output),
+        "finish_reason": output.finish_reason,
+    } | ({} if output.score is None else {"score": output.score})
+
+
+def show(run: Run) -> None:
+    print(json.dumps(as_json(run)) if run.options.json else "\n".join(answers(run) + summary(run)))
