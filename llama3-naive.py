@@ -138,7 +138,7 @@ def decode(run: Run, slab: Tensor, requests: list[Request]) -> Iterator[list[int
         askers = [(i, requests[row], streams[row]) for row, i in ready.items()]
         for row, token in zip(ready, sampling.choose(logits, askers), strict=True):
             tokens[row].append(token)
-            if requests[row].finish_if_done(0, tokens[row]):
+            if requests[row].finish_if_done(0, tokens[row], run.stats.steps):
                 del tokens[row]
         yield cached
 

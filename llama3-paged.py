@@ -267,7 +267,7 @@ class Scheduler:
         tokens = sampling.choose(logits, [(row, s.request, s.random) for s, row in ready.items()])
         for seq, token in zip(ready, tokens, strict=True):
             seq.tokens.append(token)
-            if seq.request.finish_if_done(seq.sample, seq.tokens):
+            if seq.request.finish_if_done(seq.sample, seq.tokens, self.stats.steps):
                 self.stop(seq)
 
     def measure(self) -> None:

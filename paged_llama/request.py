@@ -30,6 +30,7 @@ class Request:
     outputs: dict[int, Output] = field(default_factory=dict)  # by sample number
     error: str | None = None  # why it was refused
     cached_tokens: int | None = None  # prompt tokens reused when it was first admitted
+    first_token_step: int | None = None  # the step that chose its first token
 
     def random_stream(self, sample: int) -> random.Random:
         """An answer's own random numbers, which no other request and no schedule can change."""
@@ -44,8 +45,9 @@ class Request:
                 f"answer within --max-seq-len {max_seq_len:,}"
             )
 
-    def finish_if_done(self, sample: int, tokens: list[int]) -> bool:
+    def finish_if_done(self, sample: int, tokens: list[int], step: int) -> bool:
         """Record `tokens` (prompt and answer) as finished if the last one ends the answer."""
+        self.first_token_step = self.first_token_step or step
         stopped = tokens[-1] in self.stop_tokens
         if not stopped and len(tokens) < len(self.prompt) + self.max_tokens:
             return False
