@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 
 from paged_llama import limits
 from paged_llama.errors import BadInput
@@ -76,7 +77,9 @@ def _rows(
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not re.match(r"#(?![A-Z/0]+[!?]?$)", cells[0]):  # but not #N/A
+            # A comment opens with "# " and has no counts: #N/A is a bad cell, and # 7 a label.
+            comment = "".join(cells).startswith("# ") and not any(map(str.isdigit, cells))
+            if any(cells) and not comment:
                 yield number, cells
             number = skip + reader.line_num + 1
     except csv.Error as error:
@@ -105,6 +108,9 @@ def _pair(cells: list[str], header: list[str] | None, delimiter: str) -> tuple[i
 
 def _whole(text: str, delimiter: str) -> int | None:
     """The number in a cell, unless it has a fraction or can be read in two ways."""
+    if re.fullmatch(r"\d([.,]\d{1,20})?[eE]\+?0?\d", text):  # NumPy's savetxt writes these
+        value = Fraction(text.replace(",", "."))
+        return int(value) if value.denominator == 1 else None
     # Spreadsheets separate cells with semicolons where the comma is their decimal mark.
     thousands = {",": ",", ";": "."}.get(delimiter)
     if not (match := _WHOLE.fullmatch(text)):
