@@ -1,0 +1,29 @@
+"""What the lessons' figures share. Nothing here needs a display."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paged_llama.errors import BadInput
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ENDINGS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
+# From Okabe and Ito's palette for colour-blind readers. Hatches and dashes repeat what they say.
+BLUE, SKY, ORANGE, RED, GREEN, GREY = (
+    "#0072B2", "#56B4E9", "#E69F00", "#D55E00", "#009E73", "#DDDDDD",
+)  # fmt: skip
+
+
+def check_path(path: str | None) -> None:
+    """For before the run. Options has already checked that the path can be written."""
+    if path is not None and Path(path).suffix.lower() not in ENDINGS:
+        raise BadInput(f"--plot must end in one of {', '.join(ENDINGS)}, and {path} does not")
+
+
+def new_figure(width: float, height: float) -> Figure:
+    from matplotlib.figure import Figure  # slow, so only for those who ask for a plot
+
+    return Figure(figsize=(width, height), dpi=100, layout="constrained")
