@@ -4,10 +4,10 @@ import argparse
 from typing import Any, NoReturn
 
 from paged_llama.errors import BadInput
-from paged_llama.options import CHOICES, LOCAL_MODEL, SMALL_MODEL, Options, flag
+from paged_llama.options import CHOICES, INCLUDABLE, LOCAL_MODEL, SMALL_MODEL, Options, flag
 from paged_llama.sizes import parse_size
 
-# Each option's type (bool for a switch), placeholder and help.
+# Each option's type (bool for a switch, list for several words), placeholder and help.
 _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "model": (
         str,
@@ -39,6 +39,7 @@ _OPTIONS: dict[str, tuple[Any, str | None, str]] = {
     "swap_blocks": (int, "N", "the swap space's size (default: as large as the pool)"),
     "out": (str, "FILE.html", "where to write the page (default: replay.html)"),
     "plot": (str, "FILE.png", "also draw the figure"),
+    "include": (list, "LESSON", f"more columns: {', '.join(INCLUDABLE)} or both"),
     "preset": (str, None, "the model and card to imitate (default: opt-13b)"),
     "lengths": (str, "FILE.csv", "prompt_tokens,output_tokens (default: ShareGPT's)"),
 }
@@ -60,7 +61,7 @@ LESSONS = {
     "vattention": ("a contiguous cache whose pages arrive as they are written", _NAIVE),
     "watch": ("the pool, live in the terminal", _PAGED),
     "replay": ("record a run as a web page to step through", f"{_PAGED} out"),
-    "compare": ("the caches side by side on the same requests", f"{_NAIVE} {_POOL} plot"),
+    "compare": ("the caches side by side on the same requests", f"{_NAIVE} {_POOL} include plot"),
     "simulate": ("the paper's memory figures, no model", "preset lengths block_size plot json"),
 }
 
@@ -88,6 +89,8 @@ def _add_options(parser: argparse.ArgumentParser, names: str) -> None:
             parser.add_argument(flag(name), dest="prefix_cache", action="store_false", help=text)
         elif kind is bool:
             parser.add_argument(flag(name), action="store_true", help=text)
+        elif kind is list:
+            parser.add_argument(flag(name), action="extend", nargs="+", metavar=metavar, help=text)
         else:
             parser.add_argument(
                 flag(name),

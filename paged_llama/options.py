@@ -18,6 +18,7 @@ CHOICES = {
     "to": ("ram", "disk"),
     "preset": ("opt-13b", "llama3-8b-24gb"),
 }
+INCLUDABLE = ("int8", "vattention")  # the lessons that `compare` can add to its table
 _RANGES: dict[str, tuple[int, int | None]] = {
     "max_new_tokens": (1, None),
     "max_seq_len": (2, None),
@@ -105,6 +106,7 @@ class Options:
     swap_blocks: int | None = None
     out: str | None = None
     plot: str | None = None
+    include: list[str] = field(default_factory=list)
     preset: str | None = None
     lengths: str | None = None
 
@@ -117,6 +119,8 @@ class Options:
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in (*choices, None):
                 raise BadInput(f"{flag(name)} must be one of {', '.join(choices)}, not {value!r}")
+        if not set(self.include) <= set(INCLUDABLE):
+            raise BadInput(f"--include takes {' and '.join(INCLUDABLE)}, not {self.include!r}")
         check_sampling(self.temperature, self.top_p, prefix="--")
         if not -10 <= self.length_penalty <= 10:
             raise BadInput(f"--length-penalty must be from -10 to 10, not {self.length_penalty}")

@@ -1,0 +1,132 @@
+"""What does paging buy, and what does it cost? The same requests in the same memory, side by side.
+
+A slab has rows for only a few requests, so the rest wait for a later wave, and every step reads
+all the weights to produce a handful of tokens. A pool of blocks starts many more at once. Each of
+its steps takes longer, but there are far fewer, and nobody waits for another's answer to end.
+
+    python -m paged_llama compare 49 --include int8 vattention --plot compare.png
+"""
+
+import importlib
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+
+import torch
+
+from paged_llama import driver, paged, report
+from paged_llama.errors import note
+from paged_llama.extras import compare_plot, plots, traces, waves
+from paged_llama.extras.tables import table
+from paged_llama.extras.traces import Trace
+from paged_llama.options import Options
+from paged_llama.run import Run, prepare
+from paged_llama.sizes import format_size
+
+Decoder = tuple[Run, driver.Generate]
+WARM_UP_TOKENS = 64
+
+_count, _tenths = "{:,.0f}".format, "{:,.1f}".format
+ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "answered": ("Requests answered", _count),
+    "same_as_naive": ("  with the naive decoder's tokens", _count),
+    "kv_bytes_per_token": ("Bytes a token", _count),
+    "peak_held_bytes": ("Memory set aside, peak", format_size),
+    "mean_held_bytes": ("Memory set aside, mean", format_size),
+    "mean_used_bytes": ("Memory used, mean", format_size),
+    "fragmented_fraction": ("Fragmented", "{:.1%}".format),
+    "peak_running": ("Requests at once, peak", _count),
+    "mean_batch": ("Batch size, mean", _tenths),
+    "preemptions": ("Preemptions", _count),
+    "steps": ("Steps", _count),
+    "median_step_seconds": ("Step latency, median", lambda s: f"{1000 * s:,.1f} ms"),
+    "p99_step_seconds": ("Step latency, 99th percentile", lambda s: f"{1000 * s:,.1f} ms"),
+    "median_first_token_seconds": ("First token, median", "{:,.2f} s".format),
+    "max_first_token_seconds": ("First token, slowest", "{:,.2f} s".format),
+    "generate_seconds": ("Total time", "{:,.2f} s".format),
+    "tokens_per_second": ("Tokens a second", _count),
+}
+
+
+def decoders(run: Run) -> dict[str, Decoder]:
+    """Each with its own unanswered copy of the requests. They share the weights and the budget."""
+    chosen: dict[str, Decoder] = {
+        "naive": (replace(run.again(), paged=False), waves.generate),
+        "paged": (run.again(), paged.generate),
+    }
+    for name in dict.fromkeys(run.options.include):
+        lesson = importlib.import_module(f"paged_llama.extras.{name}")
+        chosen[name] = (lesson.adapt(run), lesson.generate)
+    return chosen
+
+
+def warm_up(run: Run, generate: driver.Generate) -> None:
+    """Two steps off the clock, so that whoever goes first does not pay for everyone's start-up."""
+    trial = run.again()
+    first = [request for request in trial.requests if not request.error][:1]
+    trial.requests = [
+        replace(
+            request, prompt=request.prompt[:WARM_UP_TOKENS], max_tokens=min(2, request.max_tokens)
+        )
+        for request in first
+    ]
+    driver.drive(trial, generate, progress=False)
+    free_cache(trial)
+
+
+def free_cache(run: Run) -> None:
+    """Each decoder has the whole budget, so one's cache must go before the next one's comes."""
+    run.blocks = None  # its copy-on-write hook keeps the pool alive
+    torch.cuda.empty_cache()
+
+
+def show(run: Run, runs: dict[str, Run], recorded: dict[str, Trace]) -> None:
+    figures = {
+        name: traces.summarize(runs[name], trace, baseline=recorded["naive"])
+        for name, trace in recorded.items()
+    }
+    if run.options.json:
+        sizes = {"kv_memory": run.kv_memory, "max_seq_len": run.max_seq_len}
+        sizes |= {"block_size": run.block_size, "num_blocks": run.num_blocks}
+        results = {
+            name: figures[name]
+            | {"errors": [request.error for request in runs[name].requests], "trace": asdict(trace)}
+            for name, trace in recorded.items()
+        }
+        print(json.dumps({"config": report.as_json(run)["config"] | sizes, "decoders": results}))
+    elif figures:
+        rows = [
+            [label, *(as_text(column[key]) for column in figures.values())]
+            for key, (label, as_text) in ROWS.items()
+        ]
+        print(table([["", *figures], *rows]))
+
+
+def main(options: Options) -> int:
+    plots.check_path(options.plot)
+    run = prepare(options)
+    chosen = decoders(run)
+    runs = {name: own for name, (own, _) in chosen.items()}
+    recorded: dict[str, Trace] = {}
+    if not options.json:
+        print(report.header(run), flush=True)
+    for decoder in chosen.values():  # all of them now, so that one that cannot run says so early
+        warm_up(*decoder)
+    try:
+        for name, (own, generate) in chosen.items():
+            recorded[name] = traces.record(name, own, generate)
+            free_cache(own)
+    finally:  # after Ctrl-C too, for the decoders that finished
+        show(run, runs, recorded)
+    refused = {
+        number: request.error
+        for own in runs.values()
+        for number, request in enumerate(own.requests, 1)
+        if request.error
+    }
+    for number, reason in refused.items():
+        note(f"request {number} is refused: {reason}")
+    if options.plot:
+        title = f"{len(run.requests):,} requests in {format_size(run.kv_memory)} of KV cache"
+        compare_plot.draw(title, recorded).savefig(options.plot)
+    return int(bool(refused))

@@ -1,0 +1,57 @@
+"""The figure of `compare`: six panels, with one colour and one line style for each decoder."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from paged_llama.extras import plots
+from paged_llama.extras.traces import Trace
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_LINES: dict[str, dict[str, Any]] = {
+    "naive": {"color": plots.RED, "linestyle": "--"},
+    "paged": {"color": plots.BLUE, "linestyle": "-"},
+    "int8": {"color": "black", "linestyle": ":"},
+    "vattention": {"color": plots.GREEN, "linestyle": "-."},
+}
+
+
+def draw(title: str, traces: dict[str, Trace]) -> Figure:
+    figure = plots.new_figure(11, 6.4)
+    figure.suptitle(title)
+    held, used, batch, latency, first, speed = figure.subplots(2, 3).flat
+    used.sharey(held)  # the gap between these two panels is the waste
+    for name, trace in traces.items():
+        line = _LINES[name] | {"label": name}
+        over_time = {
+            held: [size / 1e6 for size in trace.held_bytes],
+            used: [size / 1e6 for size in trace.used_bytes],
+            batch: [float(count) for count in trace.batch],
+        }
+        for axes, values in over_time.items():  # a step's value holds from its start to its end
+            if values:
+                axes.step([0, *trace.seconds], [values[0], *values], where="pre", **line)
+        # Sorted, since over time the spikes of the prefill steps would hide all the rest.
+        for axes, values in (
+            (latency, sorted(1000 * seconds for seconds in trace.step_seconds)),
+            (first, trace.waits),
+        ):
+            shares = [100 * rank / len(values) for rank in range(1, len(values) + 1)]
+            if values:
+                axes.step([values[0], *values], [0, *shares], where="post", **line)
+        speed.bar_label(speed.bar(name, trace.tokens_per_second, color=line["color"]), fmt="%.0f")
+
+    held.set(title="Memory set aside", xlabel="Time (s)", ylabel="KV cache (MB, log scale)")
+    used.set(title="Memory used", xlabel="Time (s)", ylabel="KV cache (MB, log scale)")
+    held.set(yscale="log")
+    batch.set(title="Batch size", xlabel="Time (s)", ylabel="Requests", ylim=(0, None))
+    latency.set(title="Step latency", xlabel="Latency (ms, log scale)", xscale="log")
+    latency.set(ylabel="Steps at most this slow (%)")
+    first.set(title="Time to first token", xlabel="Time (s)", xlim=(0, None))
+    first.set(ylabel="Requests with a first token (%)")
+    speed.set(title="Throughput", xlabel="Decoder", ylabel="Output tokens a second")
+    speed.margins(y=0.1)
+    figure.legend(*held.get_legend_handles_labels(), loc="outside lower center", ncols=len(traces))
+    return figure
