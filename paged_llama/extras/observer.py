@@ -1,0 +1,203 @@
+"""What `watch` and `replay` both see: the real scheduler, with its decisions put into words."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from string import ascii_lowercase, ascii_uppercase
+from typing import Literal
+
+from torch import Tensor
+
+from paged_llama import paged
+from paged_llama.request import Request
+from paged_llama.run import Run
+
+# A step is seen twice: with its tokens in the cache, and after it has forked and stopped sequences.
+Moment = Literal["start", "computed", "ended"]
+
+
+@dataclass
+class Event:
+    kind: str  # allocated, shared, reused, copied, preempted or freed
+    seq: paged.Sequence
+    blocks: list[int]
+    text: str
+
+
+@dataclass
+class Held:
+    """A physical block that at least one block table names."""
+
+    holders: list[paged.Sequence]
+    logical: int  # the same in every table, as only beginnings are shared
+    filled: int
+
+
+def letters(number: int) -> str:
+    """A to Z, a to z, then AA. Requests get letters so that a bare number is always a block."""
+    alphabet = ascii_uppercase + ascii_lowercase
+    higher, last = divmod(number, len(alphabet))
+    return (letters(higher - 1) if higher else "") + alphabet[last]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(blocks: Iterable[int]) -> str:
+    """'block 7', 'blocks 7, 2, 5', or only how many where a list would be too long to read."""
+    numbers = [str(block) for block in blocks]
+    if len(numbers) > 5:
+        return counted(len(numbers), "block")
+    return f"block{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+
+
+class Observer(paged.Scheduler):
+    """Decides nothing: each method calls the one it replaces, and notes what that changed."""
+
+    def __init__(self, blocks: paged.BlockManager, max_batch_tokens: int, max_running: int) -> None:
+        super().__init__(blocks, max_batch_tokens, max_running)
+        self.events: list[Event] = []  # since the last look
+        self.work: paged.Work = []
+        self.numbers: dict[Request, int] = {}
+        self.touched = 0  # no block from this number on has ever been taken
+        self.on_measure: Callable[[], None] = lambda: None
+        self._started: set[paged.Sequence] = set()
+        self._refused: paged.Sequence | None = None  # the last to ask for blocks in vain
+        self._evicted: list[int] = []
+        self._allocate, blocks.allocate = blocks.allocate, self.allocate  # type: ignore[method-assign]
+        self._take, blocks.take = blocks.take, self.take  # type: ignore[method-assign]
+
+    def name(self, seq: paged.Sequence) -> str:
+        """B for the second request, or B1 and B2 if it has two samples."""
+        sample = str(seq.sample + 1) if seq.request.samples > 1 else ""
+        return letters(self.numbers[seq.request]) + sample
+
+    def held(self) -> dict[int, Held]:
+        size = self.blocks.block_size
+        found: dict[int, Held] = {}
+        for seq in self.running:
+            for logical, block in enumerate(seq.block_table):
+                if block not in found:
+                    filled = max(0, min(size, seq.num_computed - logical * size))
+                    found[block] = Held([], logical, filled)
+                found[block].holders.append(seq)
+        return found
+
+    def add(self, request: Request) -> None:
+        self.numbers[request] = len(self.numbers)
+        super().add(request)
+
+    def take(self) -> int:
+        cached = len(self.blocks.hash_of)
+        block = self._take()
+        if len(self.blocks.hash_of) < cached:
+            self._evicted.append(block)
+        self.touched = max(self.touched, block + 1)
+        return block
+
+    def allocate(self, seq: paged.Sequence) -> bool:
+        before, self._evicted = list(seq.block_table), []
+        if not self._allocate(seq):
+            self._refused = seq
+            return False
+        if not before:
+            self._note_admission(seq)
+        elif seq.block_table != before:
+            self._note_growth(seq, before)
+        if self._evicted:
+            event = self.events[-1]
+            which = "" if self._evicted == event.blocks else f"{listed(self._evicted)} "
+            event.text += f" ({which}evicted from the prefix cache)"
+        return True
+
+    def _note_admission(self, seq: paged.Sequence) -> None:
+        name, known = self.name(seq), seq.num_computed
+        count = known // self.blocks.block_size
+        hits, new = seq.block_table[:count], seq.block_table[count:]
+        found = f"{name} finds its first {counted(known, 'token')}"
+        if any(self.blocks.ref_count[block] > 1 for block in hits):
+            self.events.append(Event("shared", seq, hits, f"{found} already in {listed(hits)}"))
+        elif hits:
+            self.events.append(Event("reused", seq, hits, f"{found} cached in {listed(hits)}"))
+        verb = "resumes" if seq in self._started else "starts"
+        lacking = counted(len(seq.tokens) - known, "token")
+        text = f"{name} {verb} and takes {listed(new)} for {lacking}"
+        self.events.append(Event("allocated", seq, new, text))
+        self._started.add(seq)
+
+    def _note_growth(self, seq: paged.Sequence, before: list[int]) -> None:
+        name = self.name(seq)
+        for old, own in zip(before, seq.block_table, strict=False):
+            if old != own:
+                text = f"{name} copies shared block {old} to block {own}, to write in it"
+                self.events.append(Event("copied", seq, [own], text))
+        if new := seq.block_table[len(before) :]:
+            text = f"{name} has no empty slot and takes {listed(new)}"
+            self.events.append(Event("allocated", seq, new, text))
+
+    def _note_release(self, kind: str, seq: paged.Sequence, why: str, table: list[int]) -> None:
+        freed = [block for block in table if block in self.blocks.free]
+        text = f"{why} and frees {listed(freed) if freed else 'nothing'}"
+        if len(freed) < len(table):
+            text += f"; others still use {counted(len(table) - len(freed), 'block')}"
+        self.events.append(Event(kind, seq, freed, text))
+
+    def preempt(self, seq: paged.Sequence) -> None:
+        table = list(seq.block_table)
+        super().preempt(seq)
+        if self._refused is None:
+            why = "is over --max-running, waits"
+        elif self._refused is seq:
+            why = "finds no free block, waits"
+        else:
+            why = f"makes room for {self.name(self._refused)}, waits"
+        self._note_release("preempted", seq, f"{self.name(seq)} {why}", table)
+
+    def stop(self, seq: paged.Sequence) -> None:
+        table = list(seq.block_table)
+        super().stop(seq)
+        self._note_release("freed", seq, f"{self.name(seq)} is finished", table)
+
+    def fork(self, parent: paged.Sequence, sample: int) -> paged.Sequence:
+        child = super().fork(parent, sample)
+        table = list(child.block_table)
+        text = f"{self.name(child)} forks from {self.name(parent)} and points at {listed(table)}"
+        self.events.append(Event("shared", child, table, text))
+        self._started.add(child)
+        return child
+
+    def step(self, work: paged.Work, logits: Tensor) -> None:
+        self.work, self._refused = work, None
+        super().step(work, logits)
+
+    def measure(self) -> None:
+        super().measure()
+        self.on_measure()
+
+
+def observe(run: Run, look: Callable[[Observer, Moment], None]) -> Iterator[paged.Work]:
+    """paged.generate, calling `look` at every moment. Its time does not count as generating."""
+    cache = paged.KVCache(run)
+    observer = paged.start(run, cache, Observer)
+    assert isinstance(observer, Observer)
+    looked = 0.0
+
+    def pause(moment: Moment) -> None:
+        nonlocal looked
+        began = time.perf_counter()
+        look(observer, moment)
+        observer.events.clear()
+        looked += time.perf_counter() - began
+
+    def steps() -> Iterator[paged.Work]:
+        nonlocal looked
+        pause("start")
+        for work in paged.decode(observer, cache.compute):
+            pause("ended")
+            yield work
+            run.stats.seconds -= looked  # only now has the driver added this step's time
+            looked = 0.0
+
+    observer.on_measure = lambda: pause("computed")
+    return steps()
