@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +15,7 @@ from paged_llama import hub, kernels, limits, machine, workload
 from paged_llama.checkpoint import Checkpoint, parameters
 from paged_llama.config import Config, read_config
 from paged_llama.errors import BadInput, OutOfMemory, note
-from paged_llama.kernels import choice
+from paged_llama.kernels import choice, huge_pages
 from paged_llama.model import Model, build_model
 from paged_llama.options import Options
 from paged_llama.request import Output, Request
@@ -62,21 +63,34 @@ class Run:
         """Where it does not, `kv_memory` is an estimate and the card has the last word."""
         return self.device.type != "cuda" or bool(self.options.kv_memory or self.options.num_blocks)
 
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        if self.device.type == "cpu":
+            return huge_pages.empty(*shape, dtype=dtype)
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def empty_pools(self) -> tuple[Tensor, Tensor]:
+    def empty_pools(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
         c = self.config
         shape = (c.layers, self.num_blocks, self.block_size, c.kv_heads, c.head_dim)
-        return kernels.empty_pools(self.attention, shape, self.empty)
+        return kernels.empty_pools(self.attention, shape, partial(self.empty, dtype=dtype))
 
     def text_of(self, output: Output) -> str:
         ids = output.token_ids
         return self.tokenizer.decode(ids[:-1] if output.finish_reason == "stop" else ids)
 
     def warm_up(self) -> None:
-        """Load the weights, so that it does not happen on the clock."""
-        self.load()
+        """Load the weights and compile the kernels, so that neither happens on the clock."""
+        if self.device.type != "cuda":
+            self.load()
+            return
+        # Before the weights, so that a kernel which refuses does so at once.
+        choice.launch(self.attention, self.config, self.device, self.dtype)
+        # CUDA loads cuBLAS and each of torch's kernels at its first use, so use them all.
+        forward = import_module("paged_llama.paged" if self.paged else "paged_llama.naive").forward
+        for count in (1, 64):  # a decode and a prefill get different matmul kernels
+            zeros = kernels.int32([0] * count, self.device)
+            forward(self.model, zeros, zeros, zeros[:1], lambda layer, q, k, v: q).argmax(-1)
+        torch.cuda.synchronize(self.device)
 
     def again(self) -> Run:
         """The same model and requests with nothing answered yet, for another decoder to try."""
@@ -115,7 +129,7 @@ def prepare(
     hub.fetch_weights(options.model, folder)
     checkpoint = Checkpoint(folder, config)
     config = replace(config, tied=checkpoint.tied)
-    attention = choice.choose(options.attention, device, dtype, options.block_size)
+    attention = choice.choose(options.attention, device, dtype, options.block_size, config)
     block_size = options.block_size or (choice.FLASH_BLOCK if attention == "flash" else 16)
     compact = checkpoint.dtype == torch.bfloat16 and kernels.packs(device, dtype)
     weight_bytes = parameters(config) * (2 if compact else dtype.itemsize)

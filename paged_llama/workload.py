@@ -90,6 +90,10 @@ def number_repeats(requests: list[Request]) -> list[Request]:
     copies = []
     for request in requests:
         key = hash(tuple(request.prompt))
-        copies.append(replace(request, repeat=seen[key], outputs={}, cached_tokens=None, first_token_step=None))
+        copies.append(
+            replace(
+                request, repeat=seen[key], outputs={}, cached_tokens=None, first_token_step=None
+            )
+        )
         seen[key] += 1
     return copies

@@ -162,10 +162,11 @@ def empty_pools(
 ) -> tuple[Tensor, Tensor]:
     """Keys and values that look like (layers, blocks, block_size, G, D) to whoever indexes them.
 
-    For the CPU kernel they lie in memory in the order in which it reads them.
+    For the CPU kernel they lie in memory in the order in which it reads them, and a block's
+    layers lie together, so that the system supplies no page for blocks that are never used.
     """
     if name != "cpu":
         return empty(*shape), empty(*shape)
     layers, blocks, slots, heads, dim = shape
-    keys = empty(layers, blocks, heads, dim, slots).permute(0, 1, 4, 2, 3)
-    return keys, empty(layers, blocks, heads, slots, dim).transpose(2, 3)
+    keys = empty(blocks, layers, heads, dim, slots).permute(1, 0, 4, 2, 3)
+    return keys, empty(blocks, layers, heads, slots, dim).permute(1, 0, 3, 2, 4)

@@ -28,10 +28,12 @@ from paged_llama.kernels.simd import (
     LANES,
     ROWS,
     Array,
+    Matrix,
     Pointer,
     at,
     exp,
     jit,
+    maximum,
     narrow_tile,
     prefetch,
     shift,
@@ -40,38 +42,37 @@ from paged_llama.kernels.simd import (
 )
 
 SPAN = 16  # most slots read in one go; a larger block is read in several
+AHEAD = 2 * SPAN  # how many slots ahead the cache is fetched
 TOKENS = 8  # most query tokens in one job
 
 
 @jit()
 def _multiply(
-    c: tuple[Pointer, int],
-    a: tuple[Pointer, int],
-    b: tuple[Pointer, int],
-    ahead: Pointer,
-    shape: tuple[int, int, int],
-    add: bool,
+    c: Matrix, a: Matrix, b: Matrix, ahead: Pointer, shape: tuple[int, int, int], add: bool
 ) -> None:
-    """c = a @ b, or c += a @ b, of any shape. A matrix is its first element and its row step."""
+    """c = a @ b, or c += a @ b, of any shape. `ahead` is the b of a later call."""
     rows, depth, columns = shape
     for row in range(0, rows, ROWS):
-        count, left = min(ROWS, rows - row), shift(a[0], row * a[1])
+        count, left = min(ROWS, rows - row), (shift(a[0], row * a[1]), a[1])
         done = 0
         while done < columns:
-            out, right, soon = shift(c[0], row * c[1] + done), shift(b[0], done), shift(ahead, done)
-            if columns - done >= 2 * LANES:
-                wide_tile(out, c[1], left, a[1], right, b[1], soon, count, depth, add)
-                done += 2 * LANES
-            elif columns - done >= LANES:
-                narrow_tile(out, c[1], left, a[1], right, b[1], soon, count, depth, add)
-                done += LANES
+            out, right = (shift(c[0], row * c[1] + done), c[1]), (shift(b[0], done), b[1])
+            width = 2 * LANES if columns - done >= 2 * LANES else LANES
+            # Memory delivers fastest in the order of addresses, which is not that of the tiles.
+            dense = b[1] == columns
+            soon = (shift(ahead, done * depth), width) if dense else (shift(ahead, done), b[1])
+            if width > LANES:
+                wide_tile(out, left, right, soon, count, depth, add)
+            elif width <= columns - done:
+                narrow_tile(out, left, right, soon, count, depth, add)
             else:  # an odd block or head size: too few columns for a vector
+                width = 1
                 for r in range(count):
-                    total = out[r * c[1]] if add else np.float32(0)
+                    total = out[0][r * c[1]] if add else np.float32(0)
                     for k in range(depth):
-                        total += left[r * a[1] + k] * np.float32(right[k * b[1]])
-                    out[r * c[1]] = total
-                done += 1
+                        total += left[0][r * a[1] + k] * np.float32(right[0][k * b[1]])
+                    out[0][r * c[1]] = total
+            done += width
 
 
 @jit()
@@ -80,9 +81,9 @@ def _softmax(scores: Pointer, visible: int, length: int) -> np.float32:
     padded = -(-visible // SPAN) * SPAN  # whole vectors spare each loop a slow scalar tail
     for i in range(visible, padded):
         scores[i] = np.float32(-1e30)
-    top = np.float32(-1e30)
+    top = scores[0]
     for i in range(padded):
-        top = scores[i] if scores[i] > top else top
+        top = maximum(top, scores[i])
     total = np.float32(0)
     for i in range(padded):
         scores[i] = exp(scores[i] - top)
@@ -101,15 +102,24 @@ def _locate(pool: Array, table: Pointer, head: int, position: int) -> tuple[Poin
 
 @jit()
 def _score(
-    scores: Array, q: Array, k_pool: Array, table: Pointer, head: int, length: int, spare: Array
+    scores: Array,
+    q: Array,
+    pools: tuple[Array, Array],
+    table: Pointer,
+    head: int,
+    length: int,
+    spare: Array,
 ) -> None:
     """scores = q @ keys.T. Past `length` there may be junk, which stays in its own columns."""
-    rows, dim = q.shape
+    (rows, dim), (k_pool, v_pool) = q.shape, pools
     slot_step, dim_step = k_pool.strides[1] // k_pool.itemsize, k_pool.strides[3] // k_pool.itemsize
     position = 0
-    keys, span = _locate(k_pool, table, head, 0)
     while position < length:
-        ahead, next_span = _locate(k_pool, table, head, min(position + span, length - 1))
+        keys, span = _locate(k_pool, table, head, position)
+        # Once the keys run out, the first values are what is needed next.
+        later = position + AHEAD
+        pool, later = (k_pool, later) if later < length else (v_pool, later - length)
+        ahead = _locate(pool, table, head, min(later - later % SPAN, length - 1))[0]
         matrix, soon = (keys, dim_step), ahead
         if slot_step != 1:  # the naive slab keeps each token's key in one piece: turn these round
             soon = at(spare, (0, 0))
@@ -121,7 +131,7 @@ def _score(
                     soon[d * SPAN + slot] = keys[slot * slot_step + d * dim_step]
         target = (at(scores, (0, position)), scores.shape[1])
         _multiply(target, (at(q, (0, 0)), dim), matrix, soon, (rows, dim, span), False)
-        position, keys, span = position + span, ahead, next_span
+        position += span
 
 
 @jit()
@@ -130,13 +140,14 @@ def _mix(out: Array, weights: Array, v_pool: Array, table: Pointer, head: int, l
     is NaN."""
     rows, dim = out.shape
     position, step = 0, v_pool.strides[1] // v_pool.itemsize
-    values, span = _locate(v_pool, table, head, 0)
     while position < length:
-        ahead, next_span = _locate(v_pool, table, head, min(position + span, length - 1))
+        values, span = _locate(v_pool, table, head, position)
+        later = position + AHEAD
+        ahead = _locate(v_pool, table, head, later)[0] if later < length else values
         left, shape = at(weights, (0, position)), (rows, min(span, length - position), dim)
         target = (at(out, (0, 0)), dim)
         _multiply(target, (left, weights.shape[1]), (values, step), ahead, shape, position > 0)
-        position, values, span = position + span, ahead, next_span
+        position += span
 
 
 @jit()
@@ -198,7 +209,7 @@ def _work(
             query = at(q, (first + row // group, head * group + row % group, 0))
             for d in range(dim):
                 rows[row, d] = query[d] * factor
-        _score(scores, rows, k_pool, table, head, length, spare)
+        _score(scores, rows, (k_pool, v_pool), table, head, length, spare)
         if scales is not None:
             _rescale(scores, scales[0], table, head, length)
         for row in range(len(rows)):

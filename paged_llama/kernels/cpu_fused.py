@@ -47,19 +47,19 @@ def _swiglu(out: Array, gate_up: Array) -> None:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = torch.empty_like(x)
-    _rms_norm(out.numpy(), x.numpy(), weight.numpy(), eps)
-    return out
+    out = np.empty(x.shape, np.float32)
+    _rms_norm(out, x.numpy(), weight.numpy(), eps)
+    return torch.from_numpy(out)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    out = torch.empty(x.shape)
-    _rope(out.numpy(), x.numpy(), cos.numpy(), sin.numpy())
-    return out
+    out = np.empty(x.shape, np.float32)
+    _rope(out, x.numpy(), cos.numpy(), sin.numpy())
+    return torch.from_numpy(out)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     rows, width = gate_up.shape
-    out = torch.empty(rows, width // 2)
-    _swiglu(out.numpy(), gate_up.numpy())
-    return out
+    out = np.empty((rows, width // 2), np.float32)
+    _swiglu(out, gate_up.numpy())
+    return torch.from_numpy(out)

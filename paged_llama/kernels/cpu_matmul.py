@@ -14,6 +14,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from paged_llama.kernels import huge_pages
 from paged_llama.kernels.simd import LANES, ROWS, Array, at, jit, shift, wide_tile
 
 PANEL = 2 * LANES
@@ -29,9 +30,9 @@ def _matmul(out: Array, x: Array, panels: Array) -> None:
         for panel in prange(count):
             w = at(panels, (panel, 0, 0))
             for row in range(first, end, ROWS):
-                c, a = at(out, (row, np.intp(panel) * PANEL)), at(x, (row, 0))
-                rows = min(ROWS, end - row)
-                wide_tile(c, count * PANEL, a, depth, w, words, shift(w, AHEAD), rows, depth, False)
+                c = at(out, (row, np.intp(panel) * PANEL)), count * PANEL
+                a, rows = (at(x, (row, 0)), depth), min(ROWS, end - row)
+                wide_tile(c, a, (w, words), (shift(w, AHEAD), words), rows, depth, False)
 
 
 class PackedLinear:
@@ -44,11 +45,11 @@ class PackedLinear:
         source = weight.reshape(-1, 2, LANES, self.inputs)
         count = len(source)
         if weight.dtype == torch.bfloat16:  # word j holds columns j and LANES + j of its panel
-            packed = torch.empty(count, self.inputs, LANES, 2, dtype=torch.bfloat16)
+            packed = huge_pages.empty(count, self.inputs, LANES, 2, dtype=torch.bfloat16)
             self.weight = packed.permute(0, 3, 2, 1)
             self.panels = packed.flatten(2).view(torch.int32).numpy().view(np.uint32)
         else:
-            packed = torch.empty(count, self.inputs, 2, LANES, dtype=torch.float32)
+            packed = huge_pages.empty(count, self.inputs, 2, LANES, dtype=torch.float32)
             self.weight = packed.permute(0, 2, 3, 1)
             self.panels = packed.flatten(2).numpy()
         self.weight.copy_(source)
@@ -59,9 +60,9 @@ class PackedLinear:
         rows, inputs = x.shape
         if inputs != self.inputs or x.dtype != torch.float32:
             raise ValueError(f"expected float32 rows of {self.inputs}, not {x.dtype} of {inputs}")
-        out = torch.empty(rows, self.columns)
-        _matmul(out.numpy(), x.contiguous().numpy(), self.panels)
-        return out if self.columns == self.outputs else out[:, : self.outputs].contiguous()
+        out = np.empty((rows, self.columns), np.float32)
+        _matmul(out, x.contiguous().numpy(), self.panels)
+        return torch.from_numpy(np.ascontiguousarray(out[:, : self.outputs]))
 
     def rows(self, ids: Tensor) -> Tensor:
         """weight[ids], so that a tied embedding needs no second copy."""

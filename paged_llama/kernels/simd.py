@@ -29,6 +29,7 @@ from numba.extending import intrinsic as _intrinsic
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Pointer: TypeAlias = Any  # to an array's element; unlike a slice, it needs no reference counting
+Matrix: TypeAlias = tuple[Pointer, int]  # its first element, and the step from row to row
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Any]
 
 if sys.platform == "darwin":  # Numba's OpenMP and torch's own crash when both are loaded there
@@ -45,8 +46,16 @@ _VECTOR = ir.VectorType(_F32, LANES)
 
 def jit(signature: str | None = None, parallel: bool = False) -> Decorator:
     """Compile with Numba, and keep the machine code on disk for the next run."""
+    # Without the Python-facing wrappers, a helper compiles in a fraction of the time.
+    inner = not (signature or parallel)
     decorator: Decorator = numba.njit(
-        signature, cache=True, parallel=parallel, error_model="numpy", fastmath=True
+        signature,
+        cache=not inner,
+        parallel=parallel,
+        error_model="numpy",
+        fastmath=True,
+        no_cpython_wrapper=inner,
+        no_cfunc_wrapper=True,
     )
     return decorator
 
@@ -87,6 +96,18 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
 
 @intrinsic
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    """Like max, but a loop over it vectorises."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_F32, [_F32, _F32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f32")
+        return builder.call(function, args, fastmath=("fast",))
+
+    return types.float32(types.float32, types.float32), build
+
+
+@intrinsic
 def _float_from_bits(_: Any, bits: Any) -> Any:
     return types.float32(types.int32), lambda _, builder, __, args: builder.bitcast(args[0], _F32)
 
@@ -111,20 +132,20 @@ def _prefetch(builder: Any, pointer: Any) -> None:
     address = builder.bitcast(pointer, cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [address, _I32(0), _I32(3), _I32(1)])  # to read, soon, as data
+    builder.call(function, [address, _I32(0), _I32(2), _I32(1)])  # to read, into level 2, as data
 
 
-def _vector_at(builder: Any, pointer: Any, offset: Any, vector: int) -> Any:
-    start = builder.gep(pointer, [builder.add(offset, offset.type(vector * LANES))])
+def _vector_at(builder: Any, pointer: Any, vector: int) -> Any:
+    start = builder.gep(pointer, [_I32(vector * LANES)])
     return builder.bitcast(start, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
 
 
-def _load_row(builder: Any, b: Any, ahead: Any, offset: Any, dtype: Any, vectors: int) -> list[Any]:
+def _load_row(builder: Any, b: Any, ahead: Any, dtype: Any, vectors: int) -> list[Any]:
     """A row of b as float32 vectors, widened in registers from however it is stored."""
     loaded = []
     for vector in range(1 if dtype == types.uint32 else vectors):
-        _prefetch(builder, _vector_at(builder, ahead, offset, vector))
-        loaded.append(builder.load(_vector_at(builder, b, offset, vector), align=1))
+        _prefetch(builder, _vector_at(builder, ahead, vector))
+        loaded.append(builder.load(_vector_at(builder, b, vector), align=1))
     if dtype == types.uint32:  # two bfloat16s a word; each is the upper half of a float32
         (words,) = loaded
         low = builder.shl(words, words.type([16] * LANES))
@@ -134,21 +155,25 @@ def _load_row(builder: Any, b: Any, ahead: Any, offset: Any, dtype: Any, vectors
 
 
 def _build_tile(builder: Any, args: Any, dtype: Any, rows: int, vectors: int) -> None:
-    c, c_step, a, a_step, b, b_step, ahead, _, depth, add = args[:10]
+    c, a, b, ahead = (cgutils.unpack_tuple(builder, matrix) for matrix in args[:4])
+    depth, add = args[5:]
+
+    def row_of(matrix: Any, index: Any) -> Any:
+        return builder.gep(matrix[0], [builder.mul(matrix[1], index)])
+
     sums = {}
     for r in range(rows):
         for v in range(vectors):
-            place = _vector_at(builder, c, builder.mul(c_step, c_step.type(r)), v)
+            place = _vector_at(builder, row_of(c, depth.type(r)), v)
             first = builder.select(add, builder.load(place, align=4), _VECTOR([0.0] * LANES))
             sums[r, v] = place, cgutils.alloca_once_value(builder, first)
     kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
     fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
     everywhere = ir.VectorType(_I32, LANES)([0] * LANES)
     with cgutils.for_range(builder, depth) as k:
-        row = _load_row(builder, b, ahead, builder.mul(k.index, b_step), dtype, vectors)
+        row = _load_row(builder, row_of(b, k.index), row_of(ahead, k.index), dtype, vectors)
         for r in range(rows):
-            offset = builder.add(builder.mul(a_step, a_step.type(r)), k.index)
-            number = builder.load(builder.gep(a, [offset]))
+            number = builder.load(builder.gep(row_of(a, depth.type(r)), [k.index]))
             spread = builder.insert_element(_VECTOR(ir.Undefined), number, _I32(0))
             spread = builder.shuffle_vector(spread, spread, everywhere)
             for v in range(vectors):
@@ -159,29 +184,27 @@ def _build_tile(builder: Any, args: Any, dtype: Any, rows: int, vectors: int) ->
 
 
 def _tile(vectors: int) -> Any:
-    """tile(c, c_step, a, a_step, b, b_step, ahead, rows, depth, add), for 1 <= rows <= ROWS.
+    """tile(c, a, b, ahead, rows, depth, add), for 1 <= rows <= ROWS. `add` keeps what c held.
 
-    A step is the distance between two rows. `add` keeps what c held. `ahead` is laid out like b
-    and is fetched into the cache meanwhile, so that memory and arithmetic overlap.
+    With each row of b, a row of `ahead` is fetched into the cache for later, so that memory and
+    arithmetic overlap.
     """
 
     @intrinsic
-    def tile(  # type: ignore[no-untyped-def]
-        _, c, c_step, a, a_step, b, b_step, ahead, rows, depth, add
-    ):
+    def tile(_: Any, c: Any, a: Any, b: Any, ahead: Any, rows: Any, depth: Any, add: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
             done = builder.append_basic_block()
-            switch = builder.switch(args[7], done)
+            switch = builder.switch(args[4], done)
             for count in range(1, ROWS + 1):  # registers cannot be indexed: one loop for each
                 case = builder.append_basic_block()
-                switch.add_case(args[7].type(count), case)
+                switch.add_case(args[4].type(count), case)
                 builder.position_at_end(case)
-                _build_tile(builder, args, b.dtype, count, vectors)
+                _build_tile(builder, args, b[0].dtype, count, vectors)
                 builder.branch(done)
             builder.position_at_end(done)
 
-        n = types.intp
-        return types.void(c, n, a, n, b, n, b, n, n, types.boolean), build
+        matrices = (types.Tuple([matrix[0], types.intp]) for matrix in (c, a, b, ahead))
+        return types.void(*matrices, types.intp, types.intp, types.boolean), build
 
     return tile
 
