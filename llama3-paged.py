@@ -363,7 +363,7 @@ def decode(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator[
         yield work
 
 
-def start(run: Run, cache: KVCache, kind: type[Scheduler] = Scheduler) -> Scheduler:
+def start(run: Run, cache: KVCache, kind: Callable[..., Scheduler] = Scheduler) -> Scheduler:
     """A scheduler over an empty pool, with the run's requests in its queue."""
     blocks = BlockManager(run.num_blocks, run.block_size, run.options.prefix_cache)
     blocks.on_copy = cache.copy

@@ -1,0 +1,128 @@
+"""Beam search: what paging is best at.                       python -m paged_llama beam 4 --width 4
+
+Beam search keeps the `width` likeliest answers so far. At every step a good beam may have several
+children and a poor one none. With a contiguous cache each extra child costs a copy of everything
+before it. Here a child is a fork, which copies a block table, and a death is a release:
+
+    beam A   [7, 2, 5]        blocks 7 and 2 exist once, however many beams name them
+    beam B   [7, 2, 9]
+    beam C   [7, 4, 1]        if C dies, 4 and 1 are free in the same step
+
+The scoring and the rule for stopping are those of transformers' `generate`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paged_llama import driver, paged
+from paged_llama.options import Options
+from paged_llama.paged import Sequence, Status, Work
+from paged_llama.request import Output, Request
+from paged_llama.run import Run, prepare
+
+
+@dataclass
+class Search:
+    """One request's beams."""
+
+    totals: dict[Sequence, float]  # each live beam's log-probability
+    # A beam's best next tokens and the totals they lead to. It waits here for the other beams.
+    offers: dict[Sequence, list[tuple[float, int]]] = field(default_factory=dict)
+    ended: list[tuple[float, Output]] = field(default_factory=list)  # best first
+
+
+class BeamScheduler(paged.Scheduler):
+    """Beams are ordinary sequences. Only the choice of the next token is made jointly."""
+
+    def __init__(self, *limits: Any, width: int, length_penalty: float) -> None:
+        super().__init__(*limits)
+        self.width, self.length_penalty = width, length_penalty
+        self.searches: dict[Request, Search] = {}
+
+    def add(self, request: Request) -> None:
+        # The beams share the prompt's full blocks, and each needs one of its own to write in.
+        needed = len(request.prompt) // self.blocks.block_size + self.width
+        if needed > self.blocks.num_blocks and request.max_tokens > 1 and not request.error:
+            request.error = (
+                f"a width of {self.width} needs at least {needed} blocks for this prompt, "
+                f"and the pool has {self.blocks.num_blocks}"
+            )
+        super().add(request)
+
+    def schedule(self) -> Work:
+        # If all who hold blocks are waiting for siblings that have no room, one must give way.
+        while not (work := [(seq, count) for seq, count in super().schedule() if count]):
+            self.preempt(self.running.pop())
+        return work
+
+    def preempt(self, seq: Sequence) -> None:
+        super().preempt(seq)
+        if seq.request in self.searches and seq in self.searches[seq.request].offers:
+            self.waiting.popleft()  # it has made its offer; only if that wins does it queue again
+
+    def extend(self, ready: dict[Sequence, int], logits: Tensor) -> None:
+        for seq, row in ready.items():
+            search = self.searches.setdefault(seq.request, Search({seq: 0.0}))
+            totals = search.totals[seq] + torch.log_softmax(logits[row].float(), dim=-1)
+            # Enough to fill every beam even if all the stop tokens come first.
+            best = totals.topk(min(self.width + len(seq.request.stop_tokens), len(totals)))
+            search.offers[seq] = list(zip(best.values.tolist(), best.indices.tolist(), strict=True))
+            if len(search.offers) == len(search.totals):
+                self.advance(seq.request, search)
+
+    def select(self, request: Request, search: Search) -> list[tuple[float, Sequence, int]]:
+        """The best offers that go on. Those that end an answer go to `search.ended`."""
+        offers = [(total, s, token) for s in search.totals for total, token in search.offers[s]]
+        offers.sort(key=lambda offer: -offer[0])
+        length = len(offers[0][1].tokens) - len(request.prompt) + 1  # the prompt does not count
+        divisor, winners = length**self.length_penalty, []
+        for rank, (total, seq, token) in enumerate(offers):
+            stopped = token in request.stop_tokens
+            if not stopped and length < request.max_tokens:
+                winners.append((total, seq, token))
+            elif rank < self.width:
+                answer, score = [*seq.tokens[len(request.prompt) :], token], total / divisor
+                search.ended.append((score, Output(answer, "stop" if stopped else "length", score)))
+        search.ended = sorted(search.ended, key=lambda ending: -ending[0])[: self.width]
+        if winners and len(search.ended) == self.width:
+            hopeless = winners[0][0] / divisor <= search.ended[-1][0]
+            return [] if hopeless else winners[: self.width]
+        return winners[: self.width]
+
+    def advance(self, request: Request, search: Search) -> None:
+        """Every beam has made its offer: fork the winners, and stop the rest."""
+        request.first_token_step = request.first_token_step or self.stats.steps
+        winners = self.select(request, search)
+        losers, beams = dict.fromkeys(search.totals), []
+        for _, parent, _ in winners:  # a parent's first child is the parent itself
+            beams.append(parent if parent in losers else self.fork(parent, 0))
+            losers.pop(parent, None)
+        for seq in losers:
+            self.stop(seq)
+        search.totals, search.offers = {}, {}
+        for seq, (total, _, token) in zip(beams, winners, strict=True):
+            seq.tokens.append(token)
+            search.totals[seq] = total
+            if not seq.block_table:  # it, or its parent, was preempted after making the offer
+                seq.status = Status.WAITING
+                self.waiting.appendleft(seq)
+        if not winners:
+            request.outputs = {rank: output for rank, (_, output) in enumerate(search.ended)}
+            del self.searches[request]
+
+
+def generate(run: Run) -> Iterator[Work]:
+    kind = partial(
+        BeamScheduler, width=run.options.width, length_penalty=run.options.length_penalty
+    )
+    cache = paged.KVCache(run)
+    return paged.decode(paged.start(run, cache, kind), cache.compute)
+
+
+def main(options: Options) -> int:
+    return driver.answer(prepare(options), generate)
