@@ -15,7 +15,7 @@ from dataclasses import asdict, replace
 import torch
 
 from paged_llama import driver, paged, report
-from paged_llama.errors import note
+from paged_llama.errors import OutOfMemory, note
 from paged_llama.extras import compare_plot, plots, traces, waves
 from paged_llama.extras.tables import table
 from paged_llama.extras.traces import Trace
@@ -54,7 +54,7 @@ def decoders(run: Run) -> dict[str, Decoder]:
         "naive": (replace(run.again(), paged=False), waves.generate),
         "paged": (run.again(), paged.generate),
     }
-    for name in dict.fromkeys(run.options.include):
+    for name in sorted(set(run.options.include)):  # vattention, which may run out, goes last
         lesson = importlib.import_module(f"paged_llama.extras.{name}")
         chosen[name] = (lesson.adapt(run), lesson.generate)
     return chosen
@@ -100,6 +100,9 @@ def show(run: Run, runs: dict[str, Run], recorded: dict[str, Trace]) -> None:
             for key, (label, as_text) in ROWS.items()
         ]
         print(table([["", *figures], *rows]))
+    if run.options.plot and recorded:
+        title = f"{len(run.requests):,} requests in {format_size(run.kv_memory)} of KV cache"
+        compare_plot.draw(title, recorded).savefig(run.options.plot)
 
 
 def main(options: Options) -> int:
@@ -116,7 +119,9 @@ def main(options: Options) -> int:
         for name, (own, generate) in chosen.items():
             recorded[name] = traces.record(name, own, generate)
             free_cache(own)
-    finally:  # after Ctrl-C too, for the decoders that finished
+    except OutOfMemory as error:
+        raise OutOfMemory(f"{name}: {error}") from error
+    finally:  # however it ends, show the decoders that finished
         show(run, runs, recorded)
     refused = {
         number: request.error
@@ -126,7 +131,4 @@ def main(options: Options) -> int:
     }
     for number, reason in refused.items():
         note(f"request {number} is refused: {reason}")
-    if options.plot:
-        title = f"{len(run.requests):,} requests in {format_size(run.kv_memory)} of KV cache"
-        compare_plot.draw(title, recorded).savefig(options.plot)
     return int(bool(refused))
