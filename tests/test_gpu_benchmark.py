@@ -1,0 +1,100 @@
+"""benchmarks/gpu.py, at a toy size."""
+
+import re
+import subprocess
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pretend
+import pytest
+import torch
+
+from benchmarks import gpu
+from paged_llama import paged
+from paged_llama.checkpoint import parameters
+from paged_llama.errors import BadInput
+from paged_llama.options import Options
+from paged_llama.request import Request
+
+ROW = 256 * 256  # bytes of the toy's slab for one request, in bfloat16
+
+
+def toy_run():
+    return gpu.prepare(gpu.TOY, Options(device="cpu", kv_memory=300_000))
+
+
+def test_there_are_just_enough_requests_to_fill_the_cache_twice():
+    requests = gpu.make_requests(gpu.LLAMA_3_8B, slots=1000)
+    lengths = [(len(request.prompt), request.max_tokens) for request in requests]
+    assert lengths == gpu.read_lengths()[: len(lengths)]
+    assert sum(map(sum, lengths[:-1])) < 2000 <= sum(map(sum, lengths))
+
+
+def test_the_shape_is_llama_3_8b():
+    assert parameters(gpu.LLAMA_3_8B) == 8_030_261_248
+
+
+def test_tiny_mode_gives_every_decoder_the_same_work(capsys, monkeypatch):
+    monkeypatch.setattr(gpu, "read_lengths", partial(list, gpu.read_lengths()[:12]))
+    assert gpu.main(["--tiny", "--no-tests"]) == 0
+    out = capsys.readouterr().out
+    assert "Naive: 3 requests of 131.07 kB fit, and 4 run out of memory" in out
+    rows = [re.split(r"\s{2,}", line) for line in out.splitlines()[-3:]]
+    assert [row[0] for row in rows] == ["naive, cpu", "paged, cpu, 16", "transformers"]
+    assert {row[3] for row in rows} == {re.search(r"for (\S+) tokens", out)[1]}
+    slab, pool, _ = rows
+    assert int(slab[1]) == 3 < int(pool[1]) and float(slab[2][:-1]) > float(pool[2][:-1])
+
+
+def test_a_run_that_is_cut_short_counts_its_unfinished_tokens():
+    run = replace(toy_run(), paged=True, requests=[gpu.CountedRequest([1, 2, 3], 9)])
+    result = gpu.time_script(run, paged.generate, seconds=0, speed=1)
+    assert (result.tokens, result.finished) == (1, False)
+    weights = parameters(gpu.TOY) - gpu.TOY.vocab * gpu.TOY.dim
+    assert result.floor_seconds == 4 * weights + 3 * 512
+
+
+@pytest.mark.parametrize("estimate", [0, 9])
+def test_the_naive_limit_is_the_cards_and_not_the_estimate(monkeypatch, estimate):
+    pretend.install_flash(monkeypatch)
+    with pretend.card() as card:
+        run = gpu.prepare(gpu.TOY, Options(device="cuda"))
+        run = replace(run, kv_memory=estimate * ROW, requests=[])
+        run.warm_up()
+        card.take(card.memory - card.used - 11 * ROW // 2)
+        assert gpu.naive_limit(run) == 5
+
+
+def test_transformers_gets_a_smaller_batch_if_it_runs_out_of_memory(monkeypatch):
+    def generate(self, ids, max_new_tokens, **settings):
+        if len(ids) > 2:
+            raise torch.OutOfMemoryError
+        return torch.zeros(len(ids), ids.shape[1] + max_new_tokens)
+
+    monkeypatch.setattr("transformers.LlamaForCausalLM.generate", generate)
+    run = replace(toy_run(), requests=[Request([1], count) for count in range(1, 6)])
+    result = gpu.time_transformers(run, seconds=60)
+    assert (result.batch, result.tokens, result.finished) == (2, 15, True)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status"),
+    [
+        (mock.Mock(returncode=0), 0),
+        (mock.Mock(returncode=1), 1),
+        (subprocess.TimeoutExpired("", 1), 1),
+    ],
+)
+def test_the_tests_run_offline_and_decide_the_status(monkeypatch, outcome, status):
+    monkeypatch.setattr(gpu.subprocess, "run", run := mock.Mock(side_effect=[outcome]))
+    monkeypatch.setattr(gpu, "compare", compare := mock.Mock(return_value=True))
+    assert gpu.main(["--tiny"]) == status and compare.called
+    assert str(gpu.ROOT / "tests" / "test_cuda.py") in run.call_args.args[0]
+    assert run.call_args.kwargs["env"]["HF_HUB_OFFLINE"] == "1"
+
+
+def test_without_a_card_it_points_to_tiny_mode(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(BadInput, match="--tiny"):
+        gpu.main([])
