@@ -35,7 +35,8 @@ Decorator: TypeAlias = Callable[[Callable[..., Any]], Any]
 if sys.platform == "darwin":  # Numba's OpenMP and torch's own crash when both are loaded there
     numba.config.THREADING_LAYER = "workqueue"
 
-_WIDE = "+avx512f" in (numba.config.CPU_FEATURES or codegen.get_host_cpu_features())
+_FEATURES = numba.config.CPU_FEATURES  # None unless the user has named a processor
+_WIDE = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
 LANES = 16 if _WIDE else 8  # float32s in a vector
 ROWS = 8 if _WIDE else 6  # so that 2 * ROWS vectors of sums, and the inputs, fit in the registers
 

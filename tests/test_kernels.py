@@ -1,0 +1,99 @@
+"""The CPU kernels against their plain forms, computed in float64."""
+
+import os
+import random
+
+import pytest
+import torch
+from support import ROOT, greedy, process, tokens
+
+from paged_llama import kernels, naive, paged
+from paged_llama.kernels import cpu, cpu_attention, cpu_matmul
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    assert cpu.problem() is None
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 64), (77, 35), (200, 129)])
+def test_matmul_of_any_shape_rounds_no_weight(dtype, outputs, inputs):
+    weight = torch.randn(outputs, inputs).to(dtype)
+    linear = cpu_matmul.PackedLinear(weight)
+    assert torch.equal(linear(torch.eye(inputs)), weight.float().T)
+    assert torch.equal(linear.rows(torch.arange(outputs)), weight.float())
+    x = torch.randn(cpu_matmul.ROW_GROUP + 3, inputs)
+    whole = linear(x)
+    torch.testing.assert_close(whole.double(), x.double() @ weight.double().T, atol=1e-4, rtol=0)
+    for rows in range(1, 18):  # to the last bit, whatever else is in the batch
+        assert torch.equal(linear(x[:rows]), whole[:rows])
+
+
+@pytest.mark.parametrize("script", [naive, paged])
+def test_fused_forms_equal_the_plain_ones(script):
+    angles = torch.randn(5, 1, 9)
+    cases = [
+        (script.rms_norm, (torch.randn(5, 70), torch.randn(70), 0.01)),
+        (script.rope, (torch.randn(5, 7, 18)[:, 2:5], angles.cos(), angles.sin())),
+        (script.swiglu, (torch.randn(5, 74) * torch.tensor([[0], [1], [9], [99], [1e4]]),)),
+    ]
+    for function, args in cases:
+        torch.testing.assert_close(function(*args), function.__wrapped__(*args))
+
+
+@pytest.mark.parametrize("layout", ["cpu", "torch"])
+def test_attention_of_any_shape(layout):
+    for seed in range(60):
+        rng = random.Random(seed)
+        size, dim = rng.choice([1, 3, 8, 16, 24, 32, 256]), rng.choice([2, 16, 40, 64, 128])
+        kv_heads, group = rng.randint(1, 3), rng.choice([1, 3, 4, 9])
+        lengths = [rng.randint(1, 70) for _ in range(rng.randint(1, 4))]
+        counts = [rng.choice([1, rng.randint(1, length)]) for length in lengths]
+        width = -(-max(lengths) // size)
+        tables = torch.randperm(len(lengths) * width).view(-1, width).int()
+        shape = (1, tables.numel(), size, kv_heads, dim)
+        (k_pool,), (v_pool,) = kernels.empty_pools(
+            layout, shape, lambda *s: torch.full(s, torch.nan)
+        )
+        q, expected = torch.randn(sum(counts), kv_heads * group, dim) * 3, []
+        for table, length, queries in zip(tables, lengths, q.split(counts), strict=True):
+            k, v = torch.randn(2, length, kv_heads, dim)
+            slots = table[torch.arange(length) // size], torch.arange(length) % size
+            k_pool[slots], v_pool[slots] = k, v
+            k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
+            for seen, query in enumerate(queries.double(), length - len(queries) + 1):
+                weights = ((k[:seen] * query).sum(-1, keepdim=True) / dim**0.5).softmax(0)
+                expected.append((weights * v[:seen]).sum(0).float())
+        starts = (torch.tensor([0, *ns]).cumsum(0).int() for ns in (counts, lengths))
+        got = cpu_attention.attention(q, k_pool, v_pool, tables, *starts)
+        torch.testing.assert_close(got, torch.stack(expected), atol=3e-5, rtol=0)
+
+
+def run_tiny(tiny, tmp_path, **environment):
+    file = tmp_path / "prompt.json"
+    file.write_text(f'[{{"prompt_token_ids": {tokens(45)}}}]')
+    flags = ["--prompts", file, "--max-new-tokens", 6, "--num-blocks", 9, "--ignore-eos", "--json"]
+    how = ["--model", tiny, "--device", "cpu", *flags]
+    result = process(ROOT / "llama3-paged.py", 1, *how, env=os.environ | environment)
+    assert result.answers == [[greedy(tiny, tokens(45), 6)]]
+    return result
+
+
+def test_a_processor_without_wide_vectors(tiny, tmp_path):
+    plain = {
+        "NUMBA_CPU_NAME": "generic",
+        "NUMBA_CPU_FEATURES": "",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
+    result = run_tiny(tiny, tmp_path, NUMBA_THREADING_LAYER="workqueue", **plain)
+    assert result.json["config"]["attention"] == "cpu"
+    assert result.err.count("compiling the CPU kernels") == 1
+
+
+def test_without_numba_torch_takes_over_with_a_note(tiny, tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('no build for this Python')")
+    result = run_tiny(tiny, tmp_path, PYTHONPATH=str(tmp_path))
+    assert result.json["config"]["attention"] == "torch"
+    assert result.err.count("no build for this Python") == 1
