@@ -116,4 +116,5 @@ def parse_lesson(argv: list[str] | None = None) -> tuple[str, Options]:
         own = lessons.add_parser(lesson, help=text, description=text, allow_abbrev=False)
         _add_options(own, names)
     given = vars(parser.parse_args(argv))
-    return given.pop("lesson"), Options(**given)
+    lesson = given.pop("lesson")
+    return lesson, Options(**given, given=frozenset(given))

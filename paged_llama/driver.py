@@ -17,10 +17,15 @@ Generate = Callable[[Run], Iterator[object]]
 def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
     """generate(run), adding its time to the stats. Loading and the caller's time do not count."""
     try:
+        # A cache over its budget fails before the weights load. With no budget, it gets what
+        # they leave, so they go first.
+        if not run.kv_memory_binds:
+            run.warm_up()
         began = time.perf_counter()
-        steps = generate(run)  # before the weights load: a cache that cannot fit fails quickly
+        steps = generate(run)
         run.stats.seconds += time.perf_counter() - began
-        run.warm_up()
+        if run.kv_memory_binds:
+            run.warm_up()
         began = time.perf_counter()
         for step in steps:
             run.stats.seconds += time.perf_counter() - began

@@ -6,4 +6,5 @@ MAX_BLOCKS = 2**21
 MAX_BLOCK_SIZE = 2**17
 MAX_PROMPT_CHARS = 1_000_000
 MAX_RECORD_BYTES = 16_000_000
+MAX_RECORD_ITEMS = 500_000  # parsed JSON can take twenty times the memory of its text
 MAX_NESTING = 64

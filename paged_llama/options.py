@@ -109,6 +109,7 @@ class Options:
     include: list[str] = field(default_factory=list)
     preset: str | None = None
     lengths: str | None = None
+    given: frozenset[str] = frozenset()  # the options named on a lesson's command line
 
     def __post_init__(self) -> None:
         if self.count is not None:

@@ -10,12 +10,11 @@ from pathlib import PurePath
 import ijson
 
 from paged_llama.errors import BadInput
-from paged_llama.limits import MAX_NESTING, MAX_PROMPT_CHARS, MAX_RECORD_BYTES
+from paged_llama.limits import MAX_NESTING, MAX_PROMPT_CHARS, MAX_RECORD_BYTES, MAX_RECORD_ITEMS
 from paged_llama.textfile import display_name
 
 FORMS = ("prompt_token_ids", "messages", "conversations", "prompt")  # the most exact comes first
 SMALL_FILE_BYTES = 4_000_000  # below this, checking a file to its end costs little
-MAX_RECORD_ITEMS = 500_000  # parsed JSON can take twenty times the memory of its text
 
 # The C backend is faster, but it garbles or fails on half a surrogate pair, and silently drops
 # a last line that is cut off inside its string.

@@ -33,6 +33,10 @@ def _cached_tokens(run: Run) -> int:
     return sum(request.cached_tokens or 0 for request in run.requests)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def shorten(text: str, width: int) -> str:
     """The start of some text, on one line and safe for a terminal."""
     line = printable(" ".join(text[: 20 * width].split()))
@@ -69,16 +73,18 @@ def summary(run: Run) -> list[str]:
     stats, tokens = run.stats, _output_tokens(run)
     answered = sum(bool(request.outputs) for request in run.requests)
     lines = [
-        f"Answered: {answered} of {len(run.requests)} requests, {stats.peak_running} at once",
+        f"Answered: {answered} of {counted(len(run.requests), 'request')}, {stats.peak_running} at once",
         f"Speed: {tokens:,} tokens in {stats.seconds:.1f} s, "
         f"{tokens / max(stats.seconds, 1e-9):,.0f} a second",
     ]
+    if any(not (request.outputs or request.error) for request in run.requests):
+        del lines[1]  # cut short: the time went into unfinished answers too
     if run.blocks:
-        lines[0] += f", {stats.preemptions} preemptions"
+        lines[0] += f", {counted(stats.preemptions, 'preemption')}"
         lines.append(
             f"Sharing: {_cached_tokens(run):,} prompt tokens reused, "
             f"{format_size(_mean_bytes(run, stats.total_saved))} saved "
-            f"({stats.saved_fraction:.1%}), {run.blocks.copies} blocks copied"
+            f"({stats.saved_fraction:.1%}), {counted(run.blocks.copies, 'block')} copied"
         )
     wasted = _mean_bytes(run, stats.total_empty)
     last = (

@@ -74,6 +74,9 @@ def test_no_livelock_and_the_older_ends_first(tiny):
 @pytest.mark.parametrize("length", [15, 16, 17])
 def test_state_after_recompute(decode, tiny, flags, length):
     prompts = [tokens(length), tokens(length, 1)]
+    assert decode("paged", prompts, 20, "--num-blocks", 3, *flags).answers == alone(
+        tiny, prompts, 20
+    )
     # Two prompts of 17 tokens cannot both start in three blocks, so that case gets a fourth.
     result = decode("paged", prompts, 20, "--num-blocks", 3 + (length == 17), *flags)
     assert result.answers == alone(tiny, prompts, 20)

@@ -158,7 +158,6 @@ def test_with_no_budget_the_card_has_the_last_word(no_flash, triton, tiny):
     assert_one_message(bound, 1, "3 requests fit")
 
 
-@pytest.mark.xfail(strict=True, reason="the slab is allocated before the weights are loaded")
 def test_a_slab_that_fits_only_without_the_weights_is_explained_too(no_flash, triton, tiny):
     with pretend.card(ROWS * ROW + 50_000):  # the weights take 196 kB
         assert_one_message(on_card("naive", tiny, ROWS), 1, "requests fit")

@@ -9,6 +9,7 @@ from typing import Literal
 from torch import Tensor
 
 from paged_llama import paged
+from paged_llama.report import counted
 from paged_llama.request import Request
 from paged_llama.run import Run
 
@@ -38,10 +39,6 @@ def letters(number: int) -> str:
     alphabet = ascii_uppercase + ascii_lowercase
     higher, last = divmod(number, len(alphabet))
     return (letters(higher - 1) if higher else "") + alphabet[last]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def listed(blocks: Iterable[int]) -> str:

@@ -7,7 +7,6 @@ naive slab stands beside the pool, in the same memory, to show what they are for
 
 import json
 import re
-import sys
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -17,8 +16,9 @@ from typing import Any
 
 from paged_llama import driver, paged, report, workload
 from paged_llama.errors import note, printable
-from paged_llama.extras.observer import Moment, Observer, counted, letters, observe
-from paged_llama.options import Options, flag
+from paged_llama.extras.observer import Moment, Observer, letters, observe
+from paged_llama.options import Options
+from paged_llama.report import counted
 from paged_llama.run import Run, prepare
 from paged_llama.tokenizer import Tokenizer
 
@@ -37,18 +37,12 @@ DEMO_BLOCK_SIZE = 4
 DEMO_TEMPERATURE = 0.7  # greedy samples would all be the same
 
 
-def given(options: Options, name: str) -> bool:
-    """Whether the user chose this option. Only the command line tells `--samples 1` from none."""
-    typed = any(word.split("=")[0] == flag(name) for word in sys.argv[1:])
-    return typed or getattr(options, name) != getattr(Options(), name)
-
-
 def prepare_demo(options: Options) -> Run:
     """Small enough to read and tight enough to preempt, wherever the user has not chosen."""
     settings = replace(options, ignore_eos=True)
     if options.attention != "flash":  # which has a block size of its own
         settings.block_size = options.block_size or DEMO_BLOCK_SIZE
-    if not given(options, "temperature"):
+    if "temperature" not in options.given:
         settings.temperature = DEMO_TEMPERATURE
     sized = options.num_blocks or options.kv_memory
     if not sized:
@@ -58,8 +52,8 @@ def prepare_demo(options: Options) -> Run:
     for number, (text, new, samples) in enumerate(DEMO, 1):
         own = replace(
             settings,
-            max_new_tokens=options.max_new_tokens if given(options, "max_new_tokens") else new,
-            samples=options.samples if given(options, "samples") else samples,
+            max_new_tokens=options.max_new_tokens if "max_new_tokens" in options.given else new,
+            samples=options.samples if "samples" in options.given else samples,
         )
         run.requests.append(maker.make(text, number, own))
     # The context is the next power of two, and the memory is what holds two naive rows of it.

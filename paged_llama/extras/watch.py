@@ -18,8 +18,9 @@ from rich.console import Console
 from rich.text import Text
 
 from paged_llama import driver, paged, report
-from paged_llama.extras.observer import Event, Held, Moment, Observer, counted, observe
+from paged_llama.extras.observer import Event, Held, Moment, Observer, observe
 from paged_llama.options import Options
+from paged_llama.report import counted
 from paged_llama.run import Run, prepare
 
 KINDS = ("allocated", "shared", "copied", "preempted", "freed")

@@ -33,7 +33,7 @@ def choose(
         return wanted
     if device.type == "cpu" and dtype == torch.float32:
         return "cpu" if cpu.ready() else "torch"
-    reasons = []
+    reasons: list[str] = []
     for name in ("flash", "triton") if device.type == "cuda" else ("cpu",):
         reason = _unsuited(name, device, dtype) or _cannot_run(name, device, dtype, block_size)
         if reason is None and config and device.type == "cuda":
