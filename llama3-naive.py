@@ -1,4 +1,4 @@
-"""Llama 3 batch decoding with a preallocated KV cache.   Try it: python llama3-naive.py 7, then 8
+"""Llama 3 batch decoding with a preallocated KV cache.      7 requests: python llama3-naive.py 7
 
 To choose the next token, attention reads a key and a value for every earlier token. They are
 kept in the KV cache, and nobody knows beforehand how long an answer will be. So each request
@@ -7,8 +7,9 @@ gets a row of one big slab, long enough for the longest sequence allowed:
     request 0   | The sky is blue _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ ... 8,192 slots |
     request 1   | Hello _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ ... 8,192 slots |
 
-The memory runs out while nearly all of it is empty. llama3-paged.py is the cure.
+An eighth row does not fit in 3 GB, though the seven are nearly empty. llama3-paged.py is the cure.
 
+A `Run` holds the model, the options and the requests.
 Shapes: T tokens in this step, S sequences, H query heads, G key/value heads, D head size.
 """
 
@@ -29,7 +30,7 @@ from paged_llama.request import Request
 from paged_llama.run import Run
 from paged_llama.sizes import format_size
 
-# ---- Llama 3: the same in both scripts. On a CPU, @fusable swaps in a faster equal. ------------
+# ---- Llama 3: the same in both scripts. On a CPU, @fusable swaps in a faster version. ----------
 
 
 @kernels.fusable
@@ -72,11 +73,11 @@ PREFILL_CHUNK = 1024  # a long prompt goes through the model in pieces, to bound
 def allocate(run: Run, rows: int) -> Tensor:
     """Keys and values for whole-length sequences: (2, layers, rows, max_seq_len, G, D)."""
     c, each = run.config, run.max_seq_len * run.kv_bytes_per_token
-    if rows * each <= run.kv_memory or not run.kv_memory_binds:
+    if rows * each <= run.kv_memory or not run.kv_memory_binds:  # a GPU with no budget just tries
         try:
             return run.empty(2, c.layers, rows, run.max_seq_len, c.kv_heads, c.head_dim)
         except torch.OutOfMemoryError:
-            pass  # a GPU with no --kv-memory: the card itself has said no
+            pass  # the card itself has said no
     raise OutOfMemory(
         f"{rows} x {run.max_seq_len:,} tokens x {run.kv_bytes_per_token:,} bytes = "
         f"{format_size(rows * each)} of KV cache, but there is {format_size(run.kv_memory)}, "
@@ -125,15 +126,16 @@ def decode(run: Run, slab: Tensor, requests: list[Request]) -> Iterator[list[int
     streams = [request.random_stream(0) for request in requests]
     cached = [0] * len(requests)
     while tokens:
-        # Prefill: the prompts, one at a time. Decode: one token for every row, all together.
         prefill = [row for row in tokens if cached[row] < len(requests[row].prompt)]
-        new = {row: tokens[row][cached[row] :][:PREFILL_CHUNK] for row in prefill[:1] or tokens}
+        rows = prefill[:1] or list(tokens)  # prefill one prompt, or else decode every live row
+        new = {row: tokens[row][cached[row] :][:PREFILL_CHUNK] for row in rows}
         logits = compute(run, slab, new, cached)
         for row in new:
             cached[row] += len(new[row])
         held = len(requests) * run.max_seq_len
         run.stats.record(len(requests), held, empty=held - sum(cached))
 
+        # Each row that is through its prompt, and its index in the logits.
         ready = {row: i for i, row in enumerate(new) if cached[row] == len(tokens[row])}
         askers = [(i, requests[row], streams[row]) for row, i in ready.items()]
         for row, token in zip(ready, sampling.choose(logits, askers), strict=True):

@@ -1,4 +1,4 @@
-"""Llama 3 batch decoding with PagedAttention.            Try it: python llama3-paged.py 49
+"""Llama 3 batch decoding with PagedAttention.       49 requests: python llama3-paged.py 49
 
 To choose the next token, attention reads a key and a value for every earlier token. They are
 kept in the KV cache, and nobody knows beforehand how long an answer will be. llama3-naive.py
@@ -9,6 +9,11 @@ only when it has a token to put there, and a block table remembers which ones it
     logical block                   0                    1                  2
     block table            [        7,                   2,                 5      ]  physical
 
+Tables can share blocks. Prompts that begin alike do (the prefix cache), and so do several answers
+to one prompt (samples). If blocks run out, the youngest sequence gives its own back and waits
+(preemption). `decode`, at the bottom, drives it all, and docs/guide.md works through an example.
+
+A `Run` holds the model, the options and the requests.
 Shapes: T tokens in this step, S sequences, H query heads, G key/value heads, D head size.
 """
 
@@ -33,7 +38,7 @@ from paged_llama.request import Request
 from paged_llama.run import Run
 from paged_llama.stats import Stats
 
-# ---- Llama 3: the same in both scripts. On a CPU, @fusable swaps in a faster equal. ------------
+# ---- Llama 3: the same in both scripts. On a CPU, @fusable swaps in a faster version. ----------
 
 
 @kernels.fusable
@@ -82,7 +87,7 @@ class Sequence:
         self.status = Status.WAITING
         self.num_computed = 0  # how many of the tokens have their keys and values in the cache
         self.block_table: list[int] = []  # logical block -> physical block
-        self.hashes: list[bytes] = []  # logical block -> its name in the prefix cache
+        self.hashes: list[bytes] = []  # logical block -> its hash, for the prefix cache
 
 
 class BlockManager:
@@ -91,11 +96,11 @@ class BlockManager:
     def __init__(self, num_blocks: int, block_size: int, prefix_cache: bool = True) -> None:
         self.num_blocks, self.block_size, self.prefix_cache = num_blocks, block_size, prefix_cache
         self.ref_count = [0] * num_blocks  # how many block tables name each block
-        # The prefix cache. A freed block keeps its contents and its hash until it is taken again,
-        # so the free list is also the order of eviction.
+        # An ordered set, taken from the front. A freed block keeps its contents and its hash
+        # until it is taken again, so this is also the prefix cache's order of eviction.
         self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
-        self.block_of: dict[bytes, int] = {}
-        self.hash_of: dict[int, bytes] = {}
+        self.block_of: dict[bytes, int] = {}  # the prefix cache: hash -> physical block
+        self.hash_of: dict[int, bytes] = {}  # and the reverse
         self.on_copy: Callable[[int, int], None] = lambda source, target: None  # moves the data
         self.copies = 0
 
@@ -105,12 +110,13 @@ class BlockManager:
     def allocate(self, seq: Sequence) -> bool:
         """Give each of seq's tokens a slot. If blocks are short, change nothing and say False."""
         table = seq.block_table
-        hits = [] if table else self.cached_prefix(seq)
+        hits = [] if table else self.cached_prefix(seq)  # only when it starts, or starts again
         missing = self.blocks_for(len(seq.tokens)) - len(table) - len(hits)
         # The next token goes into this logical block. If others read it too, seq needs its own.
         logical = seq.num_computed // self.block_size
         must_copy = logical < len(table) and self.ref_count[table[logical]] > 1
-        if missing + must_copy + sum(block in self.free for block in hits) > len(self.free):
+        revived = sum(block in self.free for block in hits)  # these leave the free list too
+        if missing + must_copy + revived > len(self.free):
             return False
         if must_copy:  # copy-on-write
             shared, table[logical] = table[logical], self.take()
@@ -144,11 +150,11 @@ class BlockManager:
             self.ref_count[block] -= 1
             if self.ref_count[block] == 0:
                 self.free[block] = None
-                self.free.move_to_end(block, last=block in self.hash_of)  # cached ones go last
+                self.free.move_to_end(block, last=block in self.hash_of)  # else to the front
         seq.num_computed = 0
 
     def block_hash(self, seq: Sequence, logical: int) -> bytes:
-        """A full block's name. It covers all earlier tokens too, as its keys and values do."""
+        """A full block's hash. It covers all earlier tokens too, as its keys and values do."""
         while len(seq.hashes) <= logical:
             start = len(seq.hashes) * self.block_size
             contents = (seq.hashes[-1:], seq.tokens[start : start + self.block_size])
@@ -167,9 +173,9 @@ class BlockManager:
     def publish(self, seq: Sequence, start: int, end: int) -> None:
         """Offer for sharing each block that tokens[start:end] complete."""
         for logical in range(start // self.block_size, end // self.block_size):
-            if self.prefix_cache and (name := self.block_hash(seq, logical)) not in self.block_of:
-                block = seq.block_table[logical]
-                self.block_of[name], self.hash_of[block] = block, name
+            if self.prefix_cache and self.block_hash(seq, logical) not in self.block_of:
+                block, block_hash = seq.block_table[logical], seq.hashes[logical]
+                self.block_of[block_hash], self.hash_of[block] = block, block_hash
 
 
 # ---- Scheduling: who computes what in the next step --------------------------------------------
@@ -184,15 +190,18 @@ class Scheduler:
         self.blocks, self.max_batch_tokens, self.max_running = blocks, max_batch_tokens, max_running
         self.waiting: deque[Sequence] = deque()  # these hold no blocks
         self.running: list[Sequence] = []  # oldest first
+        self.arrivals = 0
         self.stats = Stats()
 
     def add(self, request: Request) -> None:
-        """Queue a request, cut to what the pool could hold for it alone, so that it can finish."""
+        """Queue a request. Cap its answer to fit the pool, so that alone it can always finish."""
         needed, pool = self.blocks.blocks_for(len(request.prompt)), self.blocks.num_blocks
         if needed > pool and not request.error:
             request.error = f"the prompt needs {needed} blocks and the pool has {pool}"
         if not request.error:
             request.fit(pool * self.blocks.block_size + 1)  # the last token is never cached
+            self.arrivals += 1
+            request.arrival = self.arrivals
             self.waiting.append(Sequence(request, request.prompt))
 
     def schedule(self) -> Work:
@@ -209,7 +218,8 @@ class Scheduler:
                 self.preempt(self.running.pop())  # the youngest, which may be seq itself
                 continue
             count = min(len(seq.tokens) - seq.num_computed, budget)
-            # Not written yet, but they will be before anything reads them: see KVCache.attend.
+            # Offer the blocks that this step fills to those admitted later in the same step.
+            # That is safe: KVCache.attend writes all new keys before it reads any.
             self.blocks.publish(seq, seq.num_computed, seq.num_computed + count)
             work.append((seq, count))
             budget -= count
@@ -256,6 +266,7 @@ class Scheduler:
         ready = {seq: i for i, (seq, _) in enumerate(work) if seq.num_computed == len(seq.tokens)}
         self.extend(ready, logits)
         self.running = [seq for seq in self.running if seq.status is Status.RUNNING]
+        self.running.sort(key=lambda seq: seq.request.arrival)  # a fork is as old as its request
         while len(self.running) > self.max_running:  # forks can overshoot
             self.preempt(self.running.pop())
 

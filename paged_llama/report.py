@@ -71,9 +71,10 @@ def answers(run: Run) -> list[str]:
 
 def summary(run: Run) -> list[str]:
     stats, tokens = run.stats, _output_tokens(run)
+    asked = counted(len(run.requests), "request")
     answered = sum(bool(request.outputs) for request in run.requests)
     lines = [
-        f"Answered: {answered} of {counted(len(run.requests), 'request')}, {stats.peak_running} at once",
+        f"Answered: {answered} of {asked}, {stats.peak_running} at once",
         f"Speed: {tokens:,} tokens in {stats.seconds:.1f} s, "
         f"{tokens / max(stats.seconds, 1e-9):,.0f} a second",
     ]

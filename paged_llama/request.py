@@ -28,6 +28,7 @@ class Request:
     text: str = ""  # the prompt as the user wrote it
 
     outputs: dict[int, Output] = field(default_factory=dict)  # by sample number
+    arrival: int = 0  # its place in the scheduler's queue
     error: str | None = None  # why it was refused
     cached_tokens: int | None = None  # prompt tokens reused when it was first admitted
     first_token_step: int | None = None  # the step that chose its first token

@@ -1,7 +1,11 @@
 """The prefix cache, forks and copy-on-write."""
 
 import pytest
+import torch
 from support import greedy, tokens
+
+from paged_llama import paged
+from paged_llama.request import Request
 
 SAMPLED = ["--temperature", 1, "--seed", 5]
 
@@ -82,3 +86,11 @@ def test_answer_does_not_depend_on_the_batch(decode):
 def test_a_repeated_prompt_is_sampled_anew(decode):
     first, second = decode("paged", [tokens(9)] * 2, 12, *SAMPLED).answers
     assert first != second
+
+
+def test_a_fork_goes_before_a_younger_requests_prefill():
+    scheduler = paged.Scheduler(paged.BlockManager(32, 4), max_batch_tokens=8, max_running=8)
+    scheduler.add(Request(tokens(3), 20, samples=2))
+    scheduler.add(Request(tokens(40), 1))
+    _, second, *_ = paged.decode(scheduler, lambda work: torch.zeros(len(work), 1))
+    assert [count for _, count in second] == [1, 1, 6]

@@ -55,7 +55,8 @@ class BeamScheduler(paged.Scheduler):
         super().add(request)
 
     def schedule(self) -> Work:
-        # If all who hold blocks are waiting for siblings that have no room, one must give way.
+        # A beam that has made its offer lacks no tokens, so it idles with a count of 0. If only
+        # idlers are running, one must give way to the siblings that they are waiting for.
         while not (work := [(seq, count) for seq, count in super().schedule() if count]):
             self.preempt(self.running.pop())
         return work
@@ -63,7 +64,7 @@ class BeamScheduler(paged.Scheduler):
     def preempt(self, seq: Sequence) -> None:
         super().preempt(seq)
         if seq.request in self.searches and seq in self.searches[seq.request].offers:
-            self.waiting.popleft()  # it has made its offer; only if that wins does it queue again
+            self.waiting.popleft()  # out of the queue again, unless and until its offer wins
 
     def extend(self, ready: dict[Sequence, int], logits: Tensor) -> None:
         for seq, row in ready.items():
@@ -80,6 +81,7 @@ class BeamScheduler(paged.Scheduler):
         offers = [(total, s, token) for s in search.totals for total, token in search.offers[s]]
         offers.sort(key=lambda offer: -offer[0])
         length = len(offers[0][1].tokens) - len(request.prompt) + 1  # the prompt does not count
+        # Totals only fall, so answers of different lengths are compared after a division.
         divisor, winners = length**self.length_penalty, []
         for rank, (total, seq, token) in enumerate(offers):
             stopped = token in request.stop_tokens

@@ -1,4 +1,4 @@
-"""Compressed pages: nearly four times the tokens in the same memory.  python -m paged_llama int8 49
+"""Compressed pages: a quarter of float32's bytes, near enough.     python -m paged_llama int8 49
 
 The block manager deals in block numbers and never looks inside, so what a block holds can change
 without it knowing. Here each key and each value (D numbers of one head, for one token) is stored
@@ -41,6 +41,7 @@ class Int8Cache(paged.KVCache):
         self.run = run
         self.keys, self.values = run.empty_pools(torch.int8)
         layers, blocks, slots, heads, _ = self.keys.shape
+        # Laid out as the CPU kernel reads them, and then viewed like the pools.
         scales = run.empty(blocks, layers, 2, heads, slots, 1, dtype=torch.float32)
         self.scales = scales.permute(1, 2, 0, 4, 3, 5)  # (layers, 2, blocks, block_size, G, 1)
 

@@ -4,8 +4,8 @@ When the pool runs out, llama3-paged.py throws a sequence's keys and values away
 again later. An operating system would move the pages somewhere slower instead, and so does this.
 They come back into whichever blocks are free by then: only the block table changes.
 
-Recomputing costs arithmetic for each token, and swapping costs a transfer for each block. It is
-also the safety net: with the swap space full or the disk failing, no answer changes.
+Recomputing costs arithmetic for each token, and swapping costs a transfer for each block.
+Recomputing remains the safety net: with the swap space full or the disk failing, no answer changes.
 """
 
 import io

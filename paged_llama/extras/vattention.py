@@ -37,7 +37,7 @@ class VirtualSlab:
 
     def __init__(self, run: Run, rows: int) -> None:
         c = run.config
-        self.rows, self.regions = rows, 2 * c.layers  # a row has one region in each of these
+        self.rows, self.regions = rows, 2 * c.layers  # a row's keys, and values, in each layer
         self.token_bytes = run.kv_bytes_per_token // self.regions
         self.region_bytes = (
             self.pages_for(run.max_seq_len) * mmap.PAGESIZE
@@ -50,11 +50,11 @@ class VirtualSlab:
                 f"the system will not reserve {format_size(self.size)} of addresses: see "
                 "`ulimit -v` and vm.overcommit_memory, or ask for fewer requests"
             ) from error
-        with suppress(OSError):  # a kernel built without huge pages does not know this advice
+        with suppress(OSError):  # a Linux built without huge pages does not know this advice
             self.memory.madvise(mmap.MADV_NOHUGEPAGE)  # or one token could commit 2 MB a region
-        regions = torch.frombuffer(self.memory, dtype=run.dtype).view(2, c.layers, rows, -1)
+        flat = torch.frombuffer(self.memory, dtype=run.dtype).view(2, c.layers, rows, -1)
         shape = (run.max_seq_len, c.kv_heads, c.head_dim)
-        self.tensor = regions[..., : math.prod(shape)].unflatten(-1, shape)
+        self.tensor = flat[..., : math.prod(shape)].unflatten(-1, shape)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens * self.token_bytes // mmap.PAGESIZE)
