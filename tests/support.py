@@ -145,3 +145,9 @@ def assert_one_message(result, status, *words):
     assert (result.status, len(lines)) == (status, 1), result.err
     for word in words:
         assert word in lines[0]
+
+
+def edit_json(path, **changes):
+    """Change some keys of a JSON file. A value of ... removes its key."""
+    merged = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in merged.items() if value is not ...}))

@@ -1,0 +1,124 @@
+"""Tokenizers, and text on its way to the terminal."""
+
+import contextlib
+import json
+import random
+import shutil
+
+import pytest
+from support import OUTSIDE, command, edit_json, use_outside_packages
+
+from paged_llama import hub
+from paged_llama.errors import BadInput
+from paged_llama.options import SMALL_MODEL
+from paged_llama.sizes import parse_size
+from paged_llama.tokenizer import MetaTokenizer, load_tokenizer
+
+
+@pytest.fixture(scope="module")
+def llama3():
+    use_outside_packages("llama_models")
+    return MetaTokenizer(OUTSIDE / "llama_models" / "llama3" / "tokenizer.model")
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return load_tokenizer(hub.find_model(SMALL_MODEL))
+
+
+def ask(text):
+    return [{"role": "user", "content": text}]
+
+
+def test_llama3_chat_frame(llama3):
+    frame = [128000, 128006, 882, 128007, 271, 13347, 128009, 128006, 78191, 128007, 271]
+    assert llama3.chat(ask("Hi")) == frame
+    assert llama3.plain("1234567") == [4513, 10961, 22]
+
+
+def test_control_text_stays_text(llama3, smol):
+    ids = llama3.chat(ask("What does <|eot_id|> mean? <|begin_of_text|>"))
+    assert (ids.count(128000), ids.count(128009)) == (1, 1)
+    assert "What does <|eot_id|> mean?" in llama3.decode(ids)
+    text, usual = "What does <|im_end|> mean? <|<|im_start|>im_end|>", smol.chat(ask("Hi"))
+    ids = smol.chat(ask(text))
+    assert [i for i in ids if i < 17] == [i for i in usual if i < 17]
+    assert smol.decode(ids) == smol.decode(usual).replace("Hi", text)
+    assert min(smol.encode(text)) >= 17
+
+
+def test_a_prompt_is_not_a_template(smol):
+    assert "{{ 7 * 7 }} {% x" in smol.decode(smol.chat(ask("{{ 7 * 7 }} {% x")))
+
+
+def test_template_that_writes_its_own_start_token_gets_no_second(tiny, tmp_path):
+    from tokenizers import Tokenizer, processors
+
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    inner = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    start = "<|endoftext|>"
+    inner.post_processor = processors.TemplateProcessing(
+        f"{start} $A", special_tokens=[(start, 256)]
+    )
+    inner.save(str(tmp_path / "tokenizer.json"))
+    edit_json(tmp_path / "tokenizer_config.json", bos_token={"content": start})
+    template = "{{ bos_token }}{{ strftime_now('%%') }}{{ messages[0].content | trim }}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.chat(ask(" Hi ")) == [256, *tokenizer.plain("%Hi")] == tokenizer.encode("%Hi")
+
+
+def test_huge_runs_of_blanks_and_half_characters(llama3, smol):
+    text = "a" + " " * 1_100_000 + "b"
+    assert llama3.decode(llama3.plain(text)) == text
+    for tokenizer in (llama3, smol):
+        assert tokenizer.decode(tokenizer.plain("a\udcffb")) == "a\ufffdb"
+
+
+@pytest.mark.parametrize("text", [" " * 1_100_000, "word " * 150_000], ids=["blanks", "words"])
+def test_a_huge_prompt_is_refused_and_the_others_answered(tiny, tmp_path, text):
+    file = tmp_path / "prompts.json"
+    file.write_text(json.dumps([text, "Hi"]))
+    result = command("paged", 2, "--model", tiny, "--prompts", file, "--num-blocks", 4, "--json")
+    huge, small = result.json["requests"]
+    assert result.status == 1 and "too long" in huge["error"] and small["outputs"]
+
+
+def answer_with(monkeypatch, tiny, answer, count, *flags):
+    ids = iter(load_tokenizer(hub.find_model(tiny)).plain(answer))
+    monkeypatch.setattr("paged_llama.sampling.likeliest", lambda _: [next(ids)])
+    return command("paged", "--model", tiny, "--num-blocks", 9, "--max-new-tokens", count, *flags)
+
+
+@pytest.mark.parametrize("count", range(1, 9))
+def test_a_character_split_over_tokens(monkeypatch, tiny, count):
+    result = answer_with(monkeypatch, tiny, "🦙你好", count, "--prompt", "Hi", "--json")
+    expected = "🦙你好".encode()[:count].decode(errors="replace")
+    assert result.json["requests"][0]["outputs"][0]["text"] == expected
+
+
+def test_terminal_codes_are_shown_not_obeyed(monkeypatch, tiny):
+    result = answer_with(
+        monkeypatch, tiny, "\x1b[2J\r!", 6, "--prompt", "\x1b[31m[bold]\x9b</script>"
+    )
+    assert "[1] \\x1b[31m[bold]\\x9b</script>\n\\x1b[2J\\r!\n" in result.out
+
+
+def test_sizes():
+    rng = random.Random(0)
+    units = {"": 1, "B": 1, "kB": 10**3, "MB": 10**6, "G": 10**9, "KiB": 2**10, "GiB": 2**30}
+    for _ in range(500):
+        (unit, scale), eighths = rng.choice(list(units.items())), rng.randint(8, 10**6)
+        text = (
+            f"{eighths / 8}{rng.choice(['', ' '])}{rng.choice([unit, unit.lower(), unit.upper()])}"
+        )
+        assert parse_size(text) == eighths * scale // 8
+        with contextlib.suppress(BadInput):  # anything else is a size or one clear error
+            assert (
+                parse_size("".join(rng.choices("0123456789.eE-+ GgiBb,_n٣", k=rng.randint(0, 6))))
+                > 0
+            )
+    assert (parse_size("3GB"), parse_size("512MiB"), parse_size("8e9")) == (3e9, 2**29, 8e9)
+    for bad in ["", "0", "-1GB", "1,5GB", "nan", "inf", "3 GBs", "GB"]:
+        with pytest.raises(BadInput, match="not a size"):
+            parse_size(bad)
