@@ -87,6 +87,7 @@ def test_cuda_without_a_card():
 
 
 def test_the_naive_script_explains_running_out_of_memory():
+    hub.fetch_weights(SMALL_MODEL, hub.find_model(SMALL_MODEL))  # a download has its own output
     result = command("naive", 8, "--model", SMALL_MODEL, "--device", "cpu", "--kv-memory", "3GB")
     assert_one_message(
         result, 1, "8 x 8,192 tokens x 46,080 bytes = 3.02 GB", "3.00 GB", "7 requests"
