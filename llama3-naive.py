@@ -105,7 +105,7 @@ def compute(run: Run, slab: Tensor, new: dict[int, list[int]], cached: list[int]
     slots, lengths = (rows[:, None], positions), starts + ids.shape[1]
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = slab[:, layer]
+        keys, values = slab[:, layer]  # (rows, max_seq_len, G, D); k and v are (S * new, G, D)
         keys[slots] = k.unflatten(0, ids.shape)  # no table: a token's position is its address
         values[slots] = v.unflatten(0, ids.shape)
         return attention(q.unflatten(0, ids.shape), keys, values, rows, lengths).flatten(0, 1)

@@ -150,7 +150,8 @@ class BlockManager:
             self.ref_count[block] -= 1
             if self.ref_count[block] == 0:
                 self.free[block] = None
-                self.free.move_to_end(block, last=block in self.hash_of)  # else to the front
+                if block not in self.hash_of:  # nothing in it is worth keeping: take it first
+                    self.free.move_to_end(block, last=False)
         seq.num_computed = 0
 
     def block_hash(self, seq: Sequence, logical: int) -> bytes:
@@ -307,7 +308,7 @@ class Batch:
         # A sequence's queries are its new tokens, and its keys are all its tokens up to those.
         self.q_lens = [count for _, count in work]
         self.k_lens = [seq.num_computed + count for seq, count in work]
-        self.cu_seqlens_q = ints([0, *accumulate(self.q_lens)])  # (S + 1,) running totals
+        self.cu_seqlens_q = ints([0, *accumulate(self.q_lens)])  # (S + 1,): [6, 1] -> [0, 6, 7]
         self.cu_seqlens_k = ints([0, *accumulate(self.k_lens)])
         self.max_q, self.max_k = max(self.q_lens), max(self.k_lens)
         self.block_tables = kernels.padded([seq.block_table for seq, _ in work], device)  # (S, *)
@@ -318,7 +319,7 @@ def torch_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> 
     queries = q.split(batch.q_lens)  # (T, H, D) -> one piece a sequence
     out = []
     for query, table, length in zip(queries, batch.block_tables, batch.k_lens, strict=True):
-        table = table[: -(-length // k_pool.shape[1])]  # without its padding
+        table = table[: -(-length // k_pool.shape[1])]  # the division rounds up; drop the padding
         # Cut off the last block's unwritten slots. They may hold NaN, which no mask could hide.
         k, v = k_pool[table].flatten(0, 1)[:length], v_pool[table].flatten(0, 1)[:length]
         out.append(kernels.causal_attention(query, k, v))

@@ -7,7 +7,7 @@ as D bytes and one float32 scale:
     scale = max(abs(x)) / 127        stored = round(x / scale)        x is about stored * scale
 
 A scale for each token means that a new token never disturbs the old ones, so sharing and
-copy-on-write work as before. Unlike the other lessons, this one can change an answer.
+copy-on-write work as before. Unlike those, the rounding can change an answer.
 """
 
 from collections.abc import Iterator

@@ -39,9 +39,8 @@ class VirtualSlab:
         c = run.config
         self.rows, self.regions = rows, 2 * c.layers  # a row's keys, and values, in each layer
         self.token_bytes = run.kv_bytes_per_token // self.regions
-        self.region_bytes = (
-            self.pages_for(run.max_seq_len) * mmap.PAGESIZE
-        )  # no page has two owners
+        # Whole pages, so that no page has two owners.
+        self.region_bytes = self.pages_for(run.max_seq_len) * mmap.PAGESIZE
         self.size = self.regions * rows * self.region_bytes
         try:
             self.memory = mmap.mmap(-1, self.size, mmap.MAP_PRIVATE | MAP_NORESERVE)
