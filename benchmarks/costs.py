@@ -74,18 +74,26 @@ def bookkeeping(args: Namespace) -> None:
 def attention(args: Namespace) -> None:
     """The CPU kernel through all layers, for one new token in each of 32 sequences of 256"""
     run = common.workload(args, 1, num_blocks=32 * 16)
-    keys, values = (pool.normal_() for pool in run.empty_pools())
-    q, starts = torch.randn(32, run.config.heads, run.config.head_dim), torch.arange(33).int()
+    c, pools = run.config, [pool.normal_() for pool in run.empty_pools()]
+    q, starts = torch.randn(32, c.heads, c.head_dim), torch.arange(33).int()
+    # The best case: all that one head reads of a sequence is one unbroken run of memory.
+    unbroken = [
+        run.empty(c.layers, c.kv_heads, 512, c.head_dim, 16).normal_().permute(0, 2, 4, 1, 3),
+        run.empty(c.layers, c.kv_heads, 512, 16, c.head_dim).normal_().permute(0, 2, 3, 1, 4),
+    ]
 
-    def seconds(order: Tensor) -> float:
+    def seconds(pools: list[Tensor], order: Tensor) -> float:
         tables, began = order.int().view(32, 16), time.perf_counter()
-        for k_pool, v_pool in zip(keys, values, strict=True):
+        for k_pool, v_pool in zip(*pools, strict=True):
             cpu_attention.attention(q, k_pool, v_pool, tables, starts, starts * 256)
         return time.perf_counter() - began
 
-    orders = {"consecutive": torch.arange(512), "scattered": torch.randperm(512)}
-    times = common.medians(20 * args.rounds, {k: partial(seconds, v) for k, v in orders.items()})
-    rows = [[k, f"{v * 1e3:.1f} ms", f"{v / times['consecutive']:.2f}x"] for k, v in times.items()]
+    timers = {
+        "contiguous": partial(seconds, unbroken, torch.arange(512)),
+        "scattered over the pool": partial(seconds, pools, torch.randperm(512)),
+    }
+    times = common.medians(40 * args.rounds, timers)
+    rows = [[k, f"{v * 1e3:.1f} ms", f"{v / times['contiguous']:.2f}x"] for k, v in times.items()]
     print(common.table(["Blocks", "Time", "Ratio"], rows))
 
 

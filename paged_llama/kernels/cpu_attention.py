@@ -42,7 +42,7 @@ from paged_llama.kernels.simd import (
 )
 
 SPAN = 16  # most slots read in one go; a larger block is read in several
-AHEAD = 2 * SPAN  # how many slots ahead the cache is fetched
+AHEAD = SPAN  # how many slots ahead the cache is fetched
 TOKENS = 8  # most query tokens in one job
 
 
@@ -233,9 +233,10 @@ def _attend(
     tables: Array,
     q_starts: Array,
     k_starts: Array,
+    tickets: Array,
     threads: int,
 ) -> None:
-    jobs, tickets = _list_jobs(q_starts, k_starts), np.zeros(1, np.int64)
+    jobs = _list_jobs(q_starts, k_starts)
     for _ in prange(threads):
         _work(out, q, k_pool, v_pool, scales, tables, jobs, tickets)
 
@@ -245,7 +246,7 @@ def compiled(int8: bool) -> Any:
     """The kernel for float32 or for int8 pools, of any strides."""
     pool = "i1[:, :, :, :]" if int8 else "f4[:, :, :, :]"
     scales = "f4[:, :, :, :, :]" if int8 else "none"
-    inputs = f"f4[:, :, ::1], {pool}, {pool}, {scales}, i4[:, ::1], i4[::1], i4[::1], intp"
+    inputs = f"f4[:, :, ::1], {pool}, {pool}, {scales}, i4[:, ::1], i4[::1], i4[::1], i8[::1], intp"
     return jit(f"void(f4[:, :, ::1], {inputs})", parallel=True)(_attend)
 
 
@@ -274,6 +275,7 @@ def attention(
         tables.numpy(),
         cu_seqlens_q.numpy(),
         cu_seqlens_k.numpy(),
+        np.zeros(1, np.int64),
         torch.get_num_threads(),
     )
     return out

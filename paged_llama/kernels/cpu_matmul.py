@@ -7,6 +7,7 @@ arrive from memory, and a BLAS library rearranges them anew on every call. So he
 - bfloat16 weights stay bfloat16 and are widened in registers. That is exact, and halves the
   traffic. Other weights are kept as float32; nothing is ever rounded.
 - Each panel serves all the rows of x while it is in the cache, and the next is already on its way.
+- A thread that is through its own panels takes over another's, as cores are seldom equally fast.
 """
 
 import numpy as np
@@ -15,24 +16,47 @@ from numba import prange
 from torch import Tensor
 
 from paged_llama.kernels import huge_pages
-from paged_llama.kernels.simd import LANES, ROWS, Array, at, jit, shift, wide_tile
+from paged_llama.kernels.simd import LANES, ROWS, Array, at, jit, shift, take_ticket, wide_tile
 
 PANEL = 2 * LANES
 ROW_GROUP = 16 * ROWS  # rows of x that stay in the cache while the panels pass by
 AHEAD = 64 * LANES  # how many words ahead the weights are fetched
+HELPED = 3  # how many other threads' shares a thread tries, after its own
+
+
+@jit()
+def _panel(out: Array, x: Array, panels: Array, panel: int, row: int, end: int) -> None:
+    """One panel's columns of out[row:end]."""
+    count, depth, words = panels.shape
+    w = at(panels, (panel, 0, 0))
+    while row < end:
+        # A tile of under 4 rows takes as long as one of 4, so leave 4 for the last.
+        rows = end - row if end - row <= ROWS else min(ROWS, max(4, end - row - 4))
+        c, a = (at(out, (row, panel * PANEL)), count * PANEL), (at(x, (row, 0)), depth)
+        wide_tile(c, a, (w, words), (shift(w, AHEAD), words), rows, depth, False)
+        row += rows
+
+
+@jit()
+def _work(out: Array, x: Array, panels: Array, tickets: Array, thread: int) -> None:
+    """For each group of rows, this thread's share of the panels and then what others have left."""
+    (groups, threads, _), count = tickets.shape, len(panels)
+    for group in range(groups):
+        first, end = group * ROW_GROUP, min((group + 1) * ROW_GROUP, len(x))
+        for turn in range(min(1 + HELPED, threads)):
+            owner = (thread + turn) % threads
+            start, stop = count * owner // threads, count * (owner + 1) // threads
+            while True:
+                panel = start + take_ticket(at(tickets, (group, owner, 0)))
+                if panel >= stop:
+                    break
+                _panel(out, x, panels, panel, first, end)
 
 
 @jit(parallel=True)
-def _matmul(out: Array, x: Array, panels: Array) -> None:
-    count, depth, words = panels.shape
-    for first in range(0, len(x), ROW_GROUP):
-        end = min(first + ROW_GROUP, len(x))
-        for panel in prange(count):
-            w = at(panels, (panel, 0, 0))
-            for row in range(first, end, ROWS):
-                c = at(out, (row, np.intp(panel) * PANEL)), count * PANEL
-                a, rows = (at(x, (row, 0)), depth), min(ROWS, end - row)
-                wide_tile(c, a, (w, words), (shift(w, AHEAD), words), rows, depth, False)
+def _matmul(out: Array, x: Array, panels: Array, tickets: Array) -> None:
+    for thread in prange(tickets.shape[1]):
+        _work(out, x, panels, tickets, np.intp(thread))
 
 
 class PackedLinear:
@@ -61,7 +85,9 @@ class PackedLinear:
         if inputs != self.inputs or x.dtype != torch.float32:
             raise ValueError(f"expected float32 rows of {self.inputs}, not {x.dtype} of {inputs}")
         out = np.empty((rows, self.columns), np.float32)
-        _matmul(out, x.contiguous().numpy(), self.panels)
+        # A counter for each group of rows and each thread, alone on its cache line.
+        tickets = np.zeros((-(-rows // ROW_GROUP), torch.get_num_threads(), 16), np.int64)
+        _matmul(out, x.contiguous().numpy(), self.panels, tickets)
         return torch.from_numpy(np.ascontiguousarray(out[:, : self.outputs]))
 
     def rows(self, ids: Tensor) -> Tensor:

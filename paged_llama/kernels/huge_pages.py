@@ -31,6 +31,6 @@ def empty(*shape: int, dtype: torch.dtype) -> Tensor:
 
 
 def _aligned(size: int) -> NDArray[np.uint8]:
-    """Starting on a cache line, so that no vector lies across two."""
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
+    """Starting on a page, so that reading a block touches as few pages as it can."""
+    memory = np.empty(size + 4096, np.uint8)
+    return memory[-memory.ctypes.data % 4096 :][:size]

@@ -57,6 +57,7 @@ def jit(signature: str | None = None, parallel: bool = False) -> Decorator:
         fastmath=True,
         no_cpython_wrapper=inner,
         no_cfunc_wrapper=True,
+        forceinline=inner,
     )
     return decorator
 
