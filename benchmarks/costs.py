@@ -89,12 +89,14 @@ def attention(args: Namespace) -> None:
         return time.perf_counter() - began
 
     timers = {
-        "contiguous": partial(seconds, unbroken, torch.arange(512)),
+        "consecutive in the pool": partial(seconds, pools, torch.arange(512)),
         "scattered over the pool": partial(seconds, pools, torch.randperm(512)),
+        "unbroken for each head": partial(seconds, unbroken, torch.arange(512)),
     }
     times = common.medians(40 * args.rounds, timers)
-    rows = [[k, f"{v * 1e3:.1f} ms", f"{v / times['contiguous']:.2f}x"] for k, v in times.items()]
-    print(common.table(["Blocks", "Time", "Ratio"], rows))
+    scattered = times["scattered over the pool"]
+    rows = [[k, f"{v * 1e3:.1f} ms", f"{scattered / v:.2f}x"] for k, v in times.items()]
+    print(common.table(["Blocks", "Time", "Scattered takes"], rows))
 
 
 def _script(args: Namespace, *flags: str, **environment: str) -> tuple[float, int]:
@@ -113,7 +115,7 @@ def _script(args: Namespace, *flags: str, **environment: str) -> tuple[float, in
 
 
 def startup(args: Namespace) -> None:
-    """The whole process: time for one token, and peak memory for 128 requests that fill 500 MB"""
+    """The whole process, exit included: one token, and peak memory with a full 500 MB pool"""
     config, one = common.workload(args, 1).config, ("1", "--max-new-tokens", "1")
     with tempfile.TemporaryDirectory() as folder:
         cold, _ = _script(args, *one, NUMBA_CACHE_DIR=folder)

@@ -31,6 +31,15 @@ def test_matmul_of_any_shape_rounds_no_weight(dtype, outputs, inputs):
         assert torch.equal(linear(x[:rows]), whole[:rows])
 
 
+@pytest.mark.parametrize("threads", [1, 3, 7, 64])
+def test_matmul_on_any_number_of_threads(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    weight, x = torch.randn(700, 20), torch.randn(2 * cpu_matmul.ROW_GROUP + 1, 20)
+    x += threads  # so that memory left by another case cannot hold the answer
+    got = cpu_matmul.PackedLinear(weight)(x)
+    torch.testing.assert_close(got.double(), x.double() @ weight.double().T, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("script", [naive, paged])
 def test_fused_forms_equal_the_plain_ones(script):
     angles = torch.randn(5, 1, 9)
@@ -44,11 +53,12 @@ def test_fused_forms_equal_the_plain_ones(script):
 
 
 @pytest.mark.parametrize("layout", ["cpu", "torch"])
-def test_attention_of_any_shape(layout):
-    for seed in range(60):
+def test_attention_of_any_shape(monkeypatch, layout):
+    for seed in range(90):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=1 + seed % 3: threads)
         rng = random.Random(seed)
         size, dim = rng.choice([1, 3, 8, 16, 24, 32, 256]), rng.choice([2, 16, 40, 64, 128])
-        kv_heads, group = rng.randint(1, 3), rng.choice([1, 3, 4, 9])
+        kv_heads, group = rng.choice([1, 2, 3, 10]), rng.choice([1, 3, 4, 9])
         lengths = [rng.randint(1, 70) for _ in range(rng.randint(1, 4))]
         counts = [rng.choice([1, rng.randint(1, length)]) for length in lengths]
         width = -(-max(lengths) // size)

@@ -6,12 +6,14 @@ Plain form, for one query head of one token (`torch_attention` in llama3-paged.p
     out = softmax(k[:length] @ q / sqrt(D)) @ v[:length]
 
 Decoding does little arithmetic for each byte of cache, so those copies cost more than the rest.
-This kernel walks the block table instead, and differs in four more ways:
+This kernel walks the block table instead, and differs in five more ways:
 
 - The query heads that share a key head go together, as do a few neighbouring tokens of a prompt,
   so that one reading of a block serves them all.
 - Keys are stored with the slot as their last axis (see `empty_pools`). One vector then holds the
   scores of many tokens, and no sum has to run across a vector.
+- When decoding, one job takes all the heads of a block, unless that would leave threads idle.
+  Memory is slow to start on each new place, and this way there are fewer of them.
 - While one block is used the next is fetched. The processor cannot guess it; the table knows.
 - Threads draw their jobs from a common counter, as sequences differ widely in length.
 """
@@ -42,8 +44,8 @@ from paged_llama.kernels.simd import (
 )
 
 SPAN = 16  # most slots read in one go; a larger block is read in several
-AHEAD = SPAN  # how many slots ahead the cache is fetched
 TOKENS = 8  # most query tokens in one job
+Part = tuple[Pointer, int, int, int]  # what a job reads: table, first key head, heads, length
 
 
 @jit()
@@ -101,79 +103,84 @@ def _locate(pool: Array, table: Pointer, head: int, position: int) -> tuple[Poin
 
 
 @jit()
-def _score(
-    scores: Array,
-    q: Array,
-    pools: tuple[Array, Array],
-    table: Pointer,
-    head: int,
-    length: int,
-    spare: Array,
-) -> None:
+def _turn(target: Pointer, keys: Matrix, ahead: Pointer, slots: int, dim: int) -> None:
+    """The naive slab keeps each token's key in one piece. Lay some out as a pool has them."""
+    for slot in range(slots):
+        for d in range(0, dim, 16):
+            prefetch(shift(ahead, slot * keys[1] + d))
+        for d in range(dim):
+            target[d * SPAN + slot] = keys[0][slot * keys[1] + d]
+
+
+@jit()
+def _score(scores: Array, q: Array, pools: tuple[Array, Array], part: Part, spare: Pointer) -> None:
     """scores = q @ keys.T. Past `length` there may be junk, which stays in its own columns."""
-    (rows, dim), (k_pool, v_pool) = q.shape, pools
+    (k_pool, v_pool), (table, first_head, heads, length) = pools, part
+    rows, dim = len(q) // heads, q.shape[1]
     slot_step, dim_step = k_pool.strides[1] // k_pool.itemsize, k_pool.strides[3] // k_pool.itemsize
-    position = 0
+    position = span = 0
     while position < length:
-        keys, span = _locate(k_pool, table, head, position)
         # Once the keys run out, the first values are what is needed next.
-        later = position + AHEAD
-        pool, later = (k_pool, later) if later < length else (v_pool, later - length)
-        ahead = _locate(pool, table, head, min(later - later % SPAN, length - 1))[0]
-        matrix, soon = (keys, dim_step), ahead
-        if slot_step != 1:  # the naive slab keeps each token's key in one piece: turn these round
-            soon = at(spare, (0, 0))
-            matrix = (soon, SPAN)
-            for slot in range(min(span, length - position)):
-                for d in range(0, dim, 16):
-                    prefetch(shift(ahead, slot * slot_step + d))
-                for d in range(dim):
-                    soon[d * SPAN + slot] = keys[slot * slot_step + d * dim_step]
-        target = (at(scores, (0, position)), scores.shape[1])
-        _multiply(target, (at(q, (0, 0)), dim), matrix, soon, (rows, dim, span), False)
+        later = position + SPAN
+        pool, later = (k_pool, later - later % SPAN) if later < length else (v_pool, 0)
+        for h in range(heads):
+            keys, span = _locate(k_pool, table, first_head + h, position)
+            matrix, ahead = (keys, dim_step), _locate(pool, table, first_head + h, later)[0]
+            if slot_step != 1:
+                _turn(spare, (keys, slot_step), ahead, min(span, length - position), dim)
+                matrix, ahead = (spare, SPAN), spare
+            target = (at(scores, (h * rows, position)), scores.shape[1])
+            _multiply(target, (at(q, (h * rows, 0)), dim), matrix, ahead, (rows, dim, span), False)
         position += span
 
 
 @jit()
-def _mix(out: Array, weights: Array, v_pool: Array, table: Pointer, head: int, length: int) -> None:
+def _mix(out: Array, weights: Array, v_pool: Array, part: Part) -> None:
     """out = weights @ values. No slot past `length` is read: junk there may be NaN, and 0 * NaN
     is NaN."""
-    rows, dim = out.shape
-    position, step = 0, v_pool.strides[1] // v_pool.itemsize
+    table, first_head, heads, length = part
+    rows, dim, step = len(out) // heads, out.shape[1], v_pool.strides[1] // v_pool.itemsize
+    position = span = 0
     while position < length:
-        values, span = _locate(v_pool, table, head, position)
-        later = position + AHEAD
-        ahead = _locate(v_pool, table, head, later)[0] if later < length else values
-        left, shape = at(weights, (0, position)), (rows, min(span, length - position), dim)
-        target = (at(out, (0, 0)), dim)
-        _multiply(target, (left, weights.shape[1]), (values, step), ahead, shape, position > 0)
+        later = position + SPAN if position + SPAN < length else position
+        for h in range(heads):
+            values, span = _locate(v_pool, table, first_head + h, position)
+            ahead = _locate(v_pool, table, first_head + h, later)[0]
+            target, shape = (at(out, (h * rows, 0)), dim), (rows, min(span, length - position), dim)
+            left = (at(weights, (h * rows, position)), weights.shape[1])
+            _multiply(target, left, (values, step), ahead, shape, position > 0)
         position += span
 
 
 @jit()
-def _rescale(scores: Array, scales: Array, table: Pointer, head: int, length: int) -> None:
+def _rescale(scores: Array, scales: Array, part: Part) -> None:
     """For 8-bit pages. Scaling a token's score is cheaper than scaling its key or its value."""
-    position = 0
+    table, first_head, heads, length = part
+    position, span, rows = 0, 0, len(scores) // heads
     while position < length:
-        scale, span = _locate(scales, table, head, position)
-        for row in range(len(scores)):
-            target = at(scores, (row, position))
-            for slot in range(span):
-                target[slot] *= scale[slot]
+        for h in range(heads):
+            scale, span = _locate(scales, table, first_head + h, position)
+            for row in range(h * rows, (h + 1) * rows):
+                target = at(scores, (row, position))
+                for slot in range(span):
+                    target[slot] *= scale[slot]
         position += span
 
 
 @jit()
-def _list_jobs(q_starts: Array, k_starts: Array) -> Array:
-    """Rows of (sequence, first query token, query tokens, keys that the last of them sees)."""
-    jobs, count = np.empty((q_starts[-1], 4), np.intp), 0
+def _list_jobs(q_starts: Array, k_starts: Array, kv_heads: int, threads: int) -> Array:
+    """Rows of (sequence, first query token, tokens, first key head, heads, keys the last sees)."""
+    jobs, count = np.empty((q_starts[-1] * kv_heads, 6), np.intp), 0
     for seq in range(len(q_starts) - 1):
         for first in range(q_starts[seq], q_starts[seq + 1], TOKENS):
             end = min(first + TOKENS, q_starts[seq + 1])
             length = k_starts[seq + 1] - k_starts[seq] - (q_starts[seq + 1] - end)
-            jobs[count, 0], jobs[count, 1] = seq, first
-            jobs[count, 2], jobs[count, 3] = end - first, length
-            count += 1
+            others_busy = length * (threads - 1) <= k_starts[-1] - k_starts[seq + 1]
+            heads = kv_heads if end - first == 1 and others_busy else 1
+            for head in range(0, kv_heads, heads):
+                jobs[count, 0], jobs[count, 1], jobs[count, 2] = seq, first, end - first
+                jobs[count, 3], jobs[count, 4], jobs[count, 5] = head, heads, length
+                count += 1
     return jobs[:count]
 
 
@@ -188,38 +195,39 @@ def _work(
     jobs: Array,
     tickets: Array,
 ) -> None:
-    """One thread's share: a job and a key head at a time, until none is left."""
+    """One thread's share: a job at a time, until none is left."""
     kv_heads, dim = k_pool.shape[2:]
     group, factor = q.shape[1] // kv_heads, np.float32(1 / np.sqrt(dim))
-    most_rows = longest = 0
+    most_rows, longest = max(TOKENS, kv_heads) * group, 0
     for job in range(len(jobs)):
-        most_rows, longest = max(most_rows, jobs[job, 2] * group), max(longest, jobs[job, 3])
+        longest = max(longest, jobs[job, 5])
     # An odd number of cache lines to a row keeps the rows from competing for one cache set.
     all_scores = np.empty((most_rows, (longest // SPAN + 2 | 1) * SPAN), np.float32)
     all_rows, totals = np.empty((most_rows, dim), np.float32), np.empty(most_rows, np.float32)
     spare = np.empty((dim, SPAN), k_pool.dtype)
     while True:
-        job, head = divmod(take_ticket(at(tickets, (0,))), kv_heads)
+        job = take_ticket(at(tickets, (0,)))
         if job >= len(jobs):
             return
-        seq, first, count, length = jobs[job]
-        table = at(tables, (seq, 0))
-        scores, rows = all_scores[: count * group], all_rows[: count * group]
+        seq, first, count, head, heads, length = jobs[job]
+        part, width = (at(tables, (seq, 0)), head, heads, length), heads * group
+        # A row for each query head of each token. Either count or heads is 1.
+        scores, rows = all_scores[: count * width], all_rows[: count * width]
         for row in range(len(rows)):
-            query = at(q, (first + row // group, head * group + row % group, 0))
+            query = at(q, (first + row // width, head * group + row % width, 0))
             for d in range(dim):
                 rows[row, d] = query[d] * factor
-        _score(scores, rows, (k_pool, v_pool), table, head, length, spare)
+        _score(scores, rows, (k_pool, v_pool), part, at(spare, (0, 0)))
         if scales is not None:
-            _rescale(scores, scales[0], table, head, length)
+            _rescale(scores, scales[0], part)
         for row in range(len(rows)):
-            later = count - 1 - row // group  # causal: a token does not see those after it
+            later = count - 1 - row // width  # causal: a token does not see those after it
             totals[row] = _softmax(at(scores, (row, 0)), length - later, length)
         if scales is not None:
-            _rescale(scores, scales[1], table, head, length)
-        _mix(rows, scores, v_pool, table, head, length)
+            _rescale(scores, scales[1], part)
+        _mix(rows, scores, v_pool, part)
         for row in range(len(rows)):
-            result = at(out, (first + row // group, head * group + row % group, 0))
+            result = at(out, (first + row // width, head * group + row % width, 0))
             for d in range(dim):
                 result[d] = rows[row, d] / totals[row]
 
@@ -236,7 +244,7 @@ def _attend(
     tickets: Array,
     threads: int,
 ) -> None:
-    jobs = _list_jobs(q_starts, k_starts)
+    jobs = _list_jobs(q_starts, k_starts, k_pool.shape[2], threads)
     for _ in prange(threads):
         _work(out, q, k_pool, v_pool, scales, tables, jobs, tickets)
 
@@ -263,8 +271,8 @@ def attention(
 
     int8 pools come with `scales`, (2, blocks, block_size, G, 1), a block's slots side by side.
     """
-    if v_pool.stride(3) != 1:
-        raise ValueError("each value must lie in one piece")
+    if v_pool.stride(3) != 1 or 1 not in k_pool.stride()[1::2]:
+        raise ValueError("each value must lie in one piece, and keys by slot or in one piece")
     out = torch.empty(q.shape)
     compiled(scales is not None)(
         out.numpy(),
