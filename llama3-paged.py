@@ -303,8 +303,8 @@ class Batch:
         self.ids = ints([seq.tokens[p] for seq, p in new])  # (T,)
         self.positions = ints([p for _, p in new])  # (T,)
         # Address translation: position p lies in logical block p // size, at offset p % size.
-        self.blocks = ints([seq.block_table[p // block_size] for seq, p in new])  # (T,)
-        self.offsets = ints([p % block_size for _, p in new])  # (T,)
+        self.blocks = ints([seq.block_table[p // block_size] for seq, p in new]).long()  # (T,)
+        self.offsets = ints([p % block_size for _, p in new]).long()  # (T,)
         # A sequence's queries are its new tokens, and its keys are all its tokens up to those.
         self.q_lens = [count for _, count in work]
         self.k_lens = [seq.num_computed + count for seq, count in work]

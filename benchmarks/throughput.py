@@ -158,7 +158,8 @@ def main() -> None:
     with cli.guard(), tempfile.TemporaryDirectory() as scratch:
         Options(count=args.requests, plot=args.plot)  # refuses a path that cannot be written
         print(common.machine())
-        results = {count: race(args, count, Path(scratch)) for count in (args.requests, 1)}
+        counts = sorted({args.requests, 1}, reverse=True)
+        results = {count: race(args, count, Path(scratch)) for count in counts}
         if args.plot:
             plot(results, args.plot)
 

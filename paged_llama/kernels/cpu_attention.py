@@ -271,14 +271,15 @@ def attention(
 
     int8 pools come with `scales`, (2, blocks, block_size, G, 1), a block's slots side by side.
     """
-    if v_pool.stride(3) != 1 or 1 not in k_pool.stride()[1::2]:
+    queries, keys, values = np.ascontiguousarray(q.numpy()), k_pool.numpy(), v_pool.numpy()
+    if values.strides[3] != values.itemsize or keys.itemsize not in keys.strides[1::2]:
         raise ValueError("each value must lie in one piece, and keys by slot or in one piece")
-    out = torch.empty(q.shape)
+    out = np.empty_like(queries)
     compiled(scales is not None)(
-        out.numpy(),
-        q.contiguous().numpy(),
-        k_pool.numpy(),
-        v_pool.numpy(),
+        out,
+        queries,
+        keys,
+        values,
         None if scales is None else scales.numpy(),
         tables.numpy(),
         cu_seqlens_q.numpy(),
@@ -286,4 +287,4 @@ def attention(
         np.zeros(1, np.int64),
         torch.get_num_threads(),
     )
-    return out
+    return torch.from_numpy(out)

@@ -47,14 +47,16 @@ def _swiglu(out: Array, gate_up: Array) -> None:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = np.empty(x.shape, np.float32)
-    _rms_norm(out, x.numpy(), weight.numpy(), eps)
+    array = x.numpy()
+    out = np.empty(array.shape, np.float32)
+    _rms_norm(out, array, weight.numpy(), eps)
     return torch.from_numpy(out)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    out = np.empty(x.shape, np.float32)
-    _rope(out, x.numpy(), cos.numpy(), sin.numpy())
+    array = x.numpy()
+    out = np.empty(array.shape, np.float32)
+    _rope(out, array, cos.numpy(), sin.numpy())
     return torch.from_numpy(out)
 
 

@@ -77,18 +77,19 @@ class PackedLinear:
             self.weight = packed.permute(0, 2, 3, 1)
             self.panels = packed.flatten(2).numpy()
         self.weight.copy_(source)
-        self.columns = count * PANEL
+        self.columns, self.padded = count * PANEL, missing > 0
         self(torch.empty(0, self.inputs))  # compile now, not in the first step
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows, inputs = x.shape
-        if inputs != self.inputs or x.dtype != torch.float32:
+        array = np.ascontiguousarray(x.numpy())  # NumPy's calls are cheaper than torch's
+        rows, inputs = array.shape
+        if inputs != self.inputs or x.dtype is not torch.float32:
             raise ValueError(f"expected float32 rows of {self.inputs}, not {x.dtype} of {inputs}")
         out = np.empty((rows, self.columns), np.float32)
         # A counter for each group of rows and each thread, alone on its cache line.
         tickets = np.zeros((-(-rows // ROW_GROUP), torch.get_num_threads(), 16), np.int64)
-        _matmul(out, x.contiguous().numpy(), self.panels, tickets)
-        return torch.from_numpy(np.ascontiguousarray(out[:, : self.outputs]))
+        _matmul(out, array, self.panels, tickets)
+        return torch.from_numpy(out[:, : self.outputs].copy() if self.padded else out)
 
     def rows(self, ids: Tensor) -> Tensor:
         """weight[ids], so that a tied embedding needs no second copy."""
