@@ -87,7 +87,8 @@ def greedy(model, prompt, count):
 def _greedy(model, prompt, count):
     answer, new, past = [], list(prompt), None
     for _ in range(count):
-        result = outside_model(model)(torch.tensor([new]), cache=past)
+        # By position, as the cache argument's name differs between releases of transformers.
+        result = outside_model(model)(torch.tensor([new]), None, None, past)
         new, past = [int(result.logits[0, -1].argmax())], result.past_key_values
         answer += new
     return answer
