@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 CHUNK = 32 * 2**20  # small tensors are cut from one of these, as alone they would not fill a page
-_rest = np.empty(0, np.uint8)
+_rest: NDArray[np.uint8] = np.empty(0, np.uint8)
 
 
 def empty(*shape: int, dtype: torch.dtype) -> Tensor:
