@@ -107,3 +107,13 @@ def test_without_numba_torch_takes_over_with_a_note(tiny, tmp_path):
     result = run_tiny(tiny, tmp_path, PYTHONPATH=str(tmp_path))
     assert result.json["config"]["attention"] == "torch"
     assert result.err.count("no build for this Python") == 1
+
+
+def test_editing_the_vector_code_recompiles_the_kernels(tmp_path):
+    source = (ROOT / "paged_llama" / "kernels" / "simd.py").read_text("utf-8")
+    kernel = "from simd import exp, jit\n@jit('f4(f4)')\ndef f(x): return exp(x)\nprint(f(0))"
+    (tmp_path / "kernel.py").write_text(kernel)
+    for factor in (1, 22):
+        edited = source.replace("return series *", f"return {factor} * series *")
+        (tmp_path / "simd.py").write_text(edited, "utf-8")
+        assert float(process("kernel.py", cwd=tmp_path).out) == factor

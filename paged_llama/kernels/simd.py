@@ -17,7 +17,9 @@ does not depend, to the last bit, on which other tokens share its batch.
 
 import math
 import sys
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numba
@@ -43,6 +45,7 @@ ROWS = 8 if _WIDE else 6  # so that 2 * ROWS vectors of sums, and the inputs, fi
 intrinsic: Decorator = _intrinsic
 _I32, _F32 = ir.IntType(32), ir.FloatType()
 _VECTOR = ir.VectorType(_F32, LANES)
+_EDITION = zlib.crc32(Path(__file__).read_bytes())
 
 
 def jit(signature: str | None = None, parallel: bool = False) -> Decorator:
@@ -59,7 +62,13 @@ def jit(signature: str | None = None, parallel: bool = False) -> Decorator:
         no_cfunc_wrapper=True,
         forceinline=inner,
     )
-    return decorator
+
+    def compile_under_edition(function: Callable[..., Any]) -> Any:
+        # Numba notices a change in a kernel's own file only. The name covers this one.
+        function.__qualname__ = f"{function.__name__}_{_EDITION:x}"
+        return decorator(function)
+
+    return compile_under_edition
 
 
 @intrinsic
