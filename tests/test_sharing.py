@@ -94,3 +94,13 @@ def test_a_fork_goes_before_a_younger_requests_prefill():
     scheduler.add(Request(tokens(40), 1))
     _, second, *_ = paged.decode(scheduler, lambda work: torch.zeros(len(work), 1))
     assert [count for _, count in second] == [1, 1, 6]
+
+
+def test_a_block_with_no_hash_is_taken_before_a_cached_one():
+    blocks = paged.BlockManager(3, 4)
+    for prompt in ([1, 2, 3, 4], [5, 6, 7, 8, 9]):  # blocks [0], then [1, 2]; only 2 is not full
+        seq = paged.Sequence(Request(prompt, 1), prompt)
+        assert blocks.allocate(seq)
+        blocks.publish(seq, 0, len(prompt))
+        blocks.release(seq)
+    assert [blocks.take() for _ in range(3)] == [2, 0, 1]
