@@ -77,7 +77,7 @@ class PackedLinear:
             self.weight = packed.permute(0, 2, 3, 1)
             self.panels = packed.flatten(2).numpy()
         self.weight.copy_(source)
-        self.columns, self.padded = count * PANEL, missing > 0
+        self.columns = count * PANEL
         self(torch.empty(0, self.inputs))  # compile now, not in the first step
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -89,7 +89,9 @@ class PackedLinear:
         # A counter for each group of rows and each thread, alone on its cache line.
         tickets = np.zeros((-(-rows // ROW_GROUP), torch.get_num_threads(), 16), np.int64)
         _matmul(out, array, self.panels, tickets)
-        return torch.from_numpy(out[:, : self.outputs].copy() if self.padded else out)
+        if self.columns > self.outputs:  # the last panel is padded
+            out = out[:, : self.outputs].copy()
+        return torch.from_numpy(out)
 
     def rows(self, ids: Tensor) -> Tensor:
         """weight[ids], so that a tied embedding needs no second copy."""
