@@ -20,6 +20,7 @@ from paged_llama import cli
 
 ROOT = Path(__file__).parents[1]
 OUTSIDE = ROOT / ".venv" / "outside"  # see requirements-outside.txt
+META_TOKENIZER = OUTSIDE / "llama_models" / "llama3" / "tokenizer.model"
 VOCAB = 260  # 256 bytes, then the control tokens
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|unused|>"]
 TEMPLATE = (

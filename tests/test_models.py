@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
-    OUTSIDE,
+    META_TOKENIZER,
     assert_one_message,
     command,
     edit_json,
@@ -24,7 +24,6 @@ from paged_llama.config import read_config
 from paged_llama.options import SMALL_MODEL, Options
 from paged_llama.run import prepare
 
-META_TOKENIZER = OUTSIDE / "llama_models" / "llama3" / "tokenizer.model"
 LLAMA_3_2_ROPE = {
     "rope_type": "llama3",
     "factor": 32.0,

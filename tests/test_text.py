@@ -6,7 +6,7 @@ import random
 import shutil
 
 import pytest
-from support import OUTSIDE, command, edit_json, use_outside_packages
+from support import META_TOKENIZER, command, edit_json, use_outside_packages
 
 from paged_llama import hub
 from paged_llama.errors import BadInput
@@ -18,7 +18,7 @@ from paged_llama.tokenizer import MetaTokenizer, load_tokenizer
 @pytest.fixture(scope="module")
 def llama3():
     use_outside_packages("llama_models")
-    return MetaTokenizer(OUTSIDE / "llama_models" / "llama3" / "tokenizer.model")
+    return MetaTokenizer(META_TOKENIZER)
 
 
 @pytest.fixture(scope="module")
