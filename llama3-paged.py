@@ -13,7 +13,7 @@ Tables can share blocks. Prompts that begin alike do (the prefix cache), and so 
 to one prompt (samples). If blocks run out, the youngest sequence gives its own back and waits
 (preemption). `decode`, at the bottom, drives it all, and docs/guide.md works through an example.
 
-A `Run` holds the model, the options and the requests.
+A slot is the room for one token. A `Run` holds the model, the options and the requests.
 Shapes: T tokens in this step, S sequences, H query heads, G key/value heads, D head size.
 """
 
@@ -191,7 +191,7 @@ class Scheduler:
         self.blocks, self.max_batch_tokens, self.max_running = blocks, max_batch_tokens, max_running
         self.waiting: deque[Sequence] = deque()  # these hold no blocks
         self.running: list[Sequence] = []  # oldest first
-        self.arrivals = 0
+        self.arrivals = 0  # numbers the requests, to tell which is older
         self.stats = Stats()
 
     def add(self, request: Request) -> None:
