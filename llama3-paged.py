@@ -303,6 +303,7 @@ class Batch:
         self.ids = ints([seq.tokens[p] for seq, p in new])  # (T,)
         self.positions = ints([p for _, p in new])  # (T,)
         # Address translation: position p lies in logical block p // size, at offset p % size.
+        # Both are int64, which torch would otherwise convert them to in every layer.
         self.blocks = ints([seq.block_table[p // block_size] for seq, p in new]).long()  # (T,)
         self.offsets = ints([p % block_size for _, p in new]).long()  # (T,)
         # A sequence's queries are its new tokens, and its keys are all its tokens up to those.
