@@ -20,7 +20,7 @@ from paged_llama import cli, paged
 from paged_llama.cli import driver
 from paged_llama.model.checkpoint import parameters
 from paged_llama.options import DATA, SMALL_MODEL, Options
-from paged_llama.prompts.lengths import read_lengths
+from paged_llama.prompts.traces import read_lengths
 from paged_llama.request import Request
 from paged_llama.run import Run, prepare
 

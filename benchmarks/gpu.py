@@ -36,7 +36,7 @@ from paged_llama.model.machine import kv_bytes_per_token, left_for_cache
 from paged_llama.model.tokenizer import Tokenizer
 from paged_llama.model.weights import build_model
 from paged_llama.options import Options
-from paged_llama.prompts.lengths import read_lengths
+from paged_llama.prompts.traces import read_lengths
 from paged_llama.request import Request
 from paged_llama.run import Run
 from paged_llama.tools.compare import waves

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ class Config:
     qk_norm: bool = False  # Qwen3
     window: int = 0  # the latest tokens, which are all that `windowed_layers` layers attend to
     windowed_layers: int = 0
+    # The sampling settings that the model's makers recommend, under vLLM's names.
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)
     # Of models that can be sized but not run.
     quantised: bool = False
     latent: int = 0  # the numbers that a layer caches for a token, in place of keys and values
@@ -168,8 +170,17 @@ def _runnable(path: Path) -> Config:
         rope_theta=float(rope.get("rope_theta", raw.get("rope_theta", 10_000))),
         rope_scaling=scaling,
         stop_tokens=frozenset(stop),
+        sampling_defaults=_sampling_defaults(path.with_name("generation_config.json")),
         stored_dtype=dtype if dtype in ("float32", "float16", "bfloat16") else None,
     )
+
+
+def _sampling_defaults(path: Path) -> dict[str, float]:
+    """The settings that vLLM takes from generation_config.json. It ignores `do_sample`."""
+    generation = read_json(path)
+    generation["max_tokens"] = generation.get("max_new_tokens")
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_tokens")
+    return {name: generation[name] for name in names if generation.get(name) is not None}
 
 
 def _from_meta(raw: dict[str, Any]) -> Config:

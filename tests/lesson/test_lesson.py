@@ -13,7 +13,7 @@ from paged_llama import cli, paged
 from paged_llama.__main__ import COMMANDS
 from paged_llama.cli.arguments import SCRIPTS
 from paged_llama.options import DATA
-from paged_llama.prompts.lengths import read_lengths
+from paged_llama.prompts.traces import read_lengths
 from paged_llama.request import Request
 
 NAIVE, PAGED = ((ROOT / f"llama3-{name}.py").read_text("utf-8") for name in ("naive", "paged"))

@@ -14,7 +14,7 @@ from typing import Any
 
 from paged_llama import paged
 from paged_llama.cli import driver
-from paged_llama.prompts.lengths import poisson
+from paged_llama.prompts.traces import poisson
 from paged_llama.request import Request
 from paged_llama.run import Run
 from paged_llama.stats import latency_figures

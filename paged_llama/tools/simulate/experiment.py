@@ -8,7 +8,7 @@ from statistics import fmean
 
 from paged_llama.base import limits
 from paged_llama.base.errors import BadInput, flag, note
-from paged_llama.prompts.lengths import Arrival, poisson, read_trace
+from paged_llama.prompts.traces import Arrival, poisson, read_trace
 from paged_llama.tools.simulate import RATE_REQUESTS, SimulateOptions, policies
 from paged_llama.tools.simulate.meter import Latency, Lengths, Meter, Usage
 from paged_llama.tools.simulate.policies import CONTIGUOUS, Rules, run_contiguous, run_paged
@@ -21,7 +21,7 @@ SLOW = 3_000_000  # tokens of answers: ten seconds or more for each paged run
 
 def read(path: str | None, count: int | None, context: int, timed: bool) -> list[Arrival]:
     """As the scripts do: cut an answer at the end of the context, refuse a prompt that fills it."""
-    rows = read_trace(path, count or MAX_REPEATED, consecutive=timed)
+    rows = read_trace(path, with_times=timed, sample=count or MAX_REPEATED)
     if timed and rows[0].seconds is None:
         raise BadInput(f"{flag('trace_times')}: not every row of {path} has a timestamp")
     if path and count and count < len(rows):

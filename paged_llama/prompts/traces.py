@@ -25,6 +25,13 @@ _NAMES = [
     ("input_length", "output_length"),  # Mooncake
     ("input_tokens", "completion_tokens"),
 ]
+TIME_UNITS = {
+    "seconds": 1.0,
+    "milliseconds": 1e-3,
+    "microseconds": 1e-6,
+    "nanoseconds": 1e-9,
+    "days": 86_400.0,
+}
 _DAYS = 36_526, 54_789  # how a spreadsheet numbers the first days of 2000 and of 2050
 
 
@@ -40,15 +47,19 @@ def read_lengths(path: str | None = None) -> list[tuple[int, int]]:
 
 
 def read_trace(
-    path: str | None = None, sample: int = 2000, consecutive: bool = False
+    path: str | None = None,
+    *,
+    with_times: bool = False,
+    time_unit: str | None = None,
+    sample: int = 2000,
 ) -> list[Arrival]:
     """A trace's requests in the file's order, or `sample` of them if it is too long to use whole.
 
-    Pass `consecutive` if the times matter, since a random sample would thin out the bursts.
+    Pass `with_times` if the times matter, since a random sample would thin out the bursts.
     """
     path, names = str(SHAREGPT) if path is None else path, list(chain(*_NAMES))
     with open_records(path, names, table=True, columns=COLUMNS) as (name, records, _, delimiter):
-        rows = _sample(records, name, sample, consecutive)
+        rows = _sample(records, name, sample, with_times)
     requests = []
     for line, record in rows:
         items = record.items() if isinstance(record, dict) else ()
@@ -57,7 +68,7 @@ def read_trace(
             if next(iter(row.values()), "").lower() in ("total", "sum"):
                 raise ValueError("a row of totals is not a request; remove it")
             prompt, answer = (_length(row, keys, delimiter) for keys in zip(*_NAMES, strict=True))
-            requests.append(Arrival(prompt, answer, _seconds(row, delimiter, consecutive)))
+            requests.append(Arrival(prompt, answer, _seconds(row, delimiter, with_times)))
         except ValueError as error:
             raise BadInput(f"{name}, line {line}: {error}") from None
     served = [request for request in requests if request.prompt and request.answer]
@@ -67,21 +78,21 @@ def read_trace(
         note(f"{name}: skipped {failed:,} failed request{'s' * (failed > 1)} with a length of 0")
     times: list[Any] = [request.seconds for request in served]
     first = None if None in times else min(times)
-    if consecutive and first is not None and "input_length" in row:
+    if with_times and first is not None and "input_length" in row:
         note(f"{name}: its times are read as milliseconds, as in Mooncake's traces")
     dated = first and _DAYS[0] <= first <= max(times) < _DAYS[1] and any(t % 1 for t in times)
-    if consecutive and delimiter and dated:
+    if with_times and delimiter and dated:
         ways = "save them as dates such as 2024-02-01 09:00:00, or as seconds from 0"
         raise BadInput(f"{name}: times such as {first} may be a spreadsheet's days; {ways}")
     since = [None if first is None else round(time - first, 6) for time in times]
     return [r._replace(seconds=seconds) for r, seconds in zip(served, since, strict=True)]
 
 
-def _sample(rows: Iterator[Any], name: str, size: int, consecutive: bool) -> list[Any]:
+def _sample(rows: Iterator[Any], name: str, size: int, with_times: bool) -> list[Any]:
     head = list(islice(rows, MAX_SEQUENCES + 1))
     if len(head) <= MAX_SEQUENCES:
         return head
-    if consecutive:
+    if with_times:
         note(f"{name} has over {MAX_SEQUENCES:,} rows: using the first {size:,}, with their times")
         return head[:size]
     draw, total = random.Random(0).random, count()

@@ -4,8 +4,8 @@ import json
 import pytest
 
 from paged_llama.base.errors import BadInput
-from paged_llama.prompts import lengths
-from paged_llama.prompts.lengths import read_lengths, read_trace
+from paged_llama.prompts import traces
+from paged_llama.prompts.traces import read_lengths, read_trace
 
 HEADER = "prompt_tokens,output_tokens\n"
 
@@ -107,7 +107,7 @@ def test_an_unreadable_time_matters_only_when_times_are_used(tmp_path):
     text = f"timestamp,{HEADER}1,3,4\n01/02/2024,5,6"
     assert trace(tmp_path, text) == [(3, 4, None), (5, 6, None)]
     with pytest.raises(BadInput, match=r"line 3: .*'01/02/2024'"):
-        trace(tmp_path, text, consecutive=True)
+        trace(tmp_path, text, with_times=True)
 
 
 def test_a_spreadsheets_days_are_not_taken_for_seconds(tmp_path):
@@ -116,14 +116,14 @@ def test_a_spreadsheets_days_are_not_taken_for_seconds(tmp_path):
         return [request.seconds for request in trace(tmp_path, text, **options)]
 
     with pytest.raises(BadInput, match=r"45323\.375 may be a spreadsheet's days"):
-        times(45323.375, 45323.5, consecutive=True)
+        times(45323.375, 45323.5, with_times=True)
     assert len(times(45323.375, 45323.5)) == 2  # only the lengths are used
-    assert times(45323, 45325, consecutive=True) == [0, 2]
-    assert times(0.5, 45323.5, consecutive=True) == [0, 45323]
+    assert times(45323, 45325, with_times=True) == [0, 2]
+    assert times(0.5, 45323.5, with_times=True) == [0, 45323]
 
 
 def test_only_a_long_trace_is_sampled(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(lengths, "MAX_SEQUENCES", 999)
+    monkeypatch.setattr(traces, "MAX_SEQUENCES", 999)
     text = f"timestamp,{HEADER}" + "".join(f"{i},{i + 1},1\n" for i in range(999))
     assert len(trace(tmp_path, text, sample=100)) == 999
     assert not capsys.readouterr().err
@@ -133,4 +133,4 @@ def test_only_a_long_trace_is_sampled(tmp_path, monkeypatch, capsys):
     assert chosen == sorted(set(chosen)) == trace(tmp_path, text, sample=100)
     assert len(chosen) == 100
     assert 35 < sum(request.prompt > 2000 for request in chosen) < 65
-    assert trace(tmp_path, text, sample=3, consecutive=True) == [(1, 1, 0), (2, 1, 1), (3, 1, 2)]
+    assert trace(tmp_path, text, sample=3, with_times=True) == [(1, 1, 0), (2, 1, 1), (3, 1, 2)]
