@@ -1,0 +1,539 @@
+# The lab: llama3-paged.py, with the bodies that matter left to you. In each stage, search
+# for "Stage N" and replace the `raise` under each contract with your code. Read all of a
+# stage's contracts first, as a function often comes before its helpers.
+#
+#   Stage 1: blocks needed (part 1)
+#   Stage 2: allocate and release (part 1)
+#   Stage 3: address translation (part 1)
+#   Stage 4: attention through the table (part 1)
+#   Stage 5: scheduling with preemption (part 2)
+#   Stage 6: fork with copy-on-write (part 3)
+#   Stage 7: the prefix cache (part 3)
+#
+# The parts are the script's numbered sections. Stage 7 also extends four functions of
+# stage 6, in paragraphs that begin "Stage 7 adds". Skip those until then.
+#
+# Check it:             python -m paged_llama lab DIR --check     (DIR is this folder)
+# After stage 5, run:   python DIR/llama3-paged.py 8 --attention torch
+#
+# The checks judge behaviour. They never call a function marked "A helper", so you may
+# leave it unwritten and do its job elsewhere. You may add functions and attributes.
+
+"""Llama 3 batch decoding with PagedAttention.         Try it: python llama3-paged.py 49
+
+To choose the next token, attention reads a key and a value for every earlier token.
+They are kept in the KV cache, one slot to a token. Nobody knows how long an answer will
+be, so llama3-naive.py reserves slots for the longest. Here the cache is a pool of small
+blocks. A sequence takes one when it has a token for it, and lists it in a block table:
+
+    tokens, 4 to a block  | The sky is blue | because air bends the | short _ _ _ |
+    logical block                  0                    1                  2
+    block table           [        7,                   3,                 9      ]
+
+So "bends", at position 6, is in physical block 3 at offset 2. Part 1 is that idea, part
+2 decides who runs when blocks are short, and part 3 lets several tables share a block.
+Shapes: T tokens in a step, S sequences, H query heads, G key/value heads, D head size.
+"""
+
+if __name__ == "__main__":  # answer --help before the slow import of torch
+    from paged_llama import cli
+
+    cli.check_arguments("paged")
+
+import hashlib
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from paged_llama import kernels, sampling, show
+from paged_llama.model import Attend, Model
+from paged_llama.request import Request  # a prompt, how to answer it, and its answers
+from paged_llama.run import Run  # a loaded model, a memory budget and the requests
+from paged_llama.stats import Stats
+
+# ---- Llama 3: the same in both scripts -----------------------------------------------
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    scale = torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)
+    return weight * (wide * scale).type_as(x)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, dim=-1)  # each pair (a, b) rotates by an angle set by its position
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return torch.nn.functional.silu(gate) * up
+
+
+def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend) -> Tensor:
+    """Logits for the tokens at the indices `last`. Only `attend` uses the KV cache."""
+    c = model.config
+    x = model.embed(ids)  # (T, dim)
+    angles = positions[:, None, None] * model.rope_frequencies  # (T, 1, D/2)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    for index, layer in enumerate(model.layers):
+        qkv = layer.qkv(rms_norm(x, layer.attention_norm, c.eps))
+        qk, v = qkv.view(len(ids), -1, c.head_dim).tensor_split([-c.kv_heads], dim=1)
+        q, k = rope(qk, cos, sin).tensor_split([c.heads], dim=1)  # (T, H, D), (T, G, D)
+        x = x + layer.out(attend(index, q, k, v).flatten(1))
+        x = x + layer.down(swiglu(layer.gate_up(rms_norm(x, layer.mlp_norm, c.eps))))
+    return model.head(rms_norm(x[last], model.norm, c.eps))
+
+
+# ---- 1. Paging: where a token's key and value are kept -------------------------------
+
+Status = Enum("Status", ["WAITING", "RUNNING", "FINISHED"])
+Work = list[tuple["Sequence", int]]  # one step: (sequence, how many tokens to compute)
+
+
+class Sequence:
+    """A prompt and one answer to it, so far."""
+
+    def __init__(self, request: Request, tokens: list[int], sample: int = 0) -> None:
+        self.request, self.tokens, self.sample = request, list(tokens), sample
+        self.block_table: list[int] = []  # logical block -> physical block
+        self.num_computed = 0  # so many tokens have their keys and values in the cache
+        self.num_lost = 0  # for the stats: the most it had when preempted (part 2)
+        self.status = Status.WAITING
+        self.random = request.random_stream(sample)
+        self.hashes: list[bytes] = []  # for the prefix cache (part 3)
+
+    __repr__ = show.sequence
+
+
+class BlockPool:
+    """Hands out physical blocks, which are only numbers: 7 is block 7 in every layer."""
+
+    def __init__(self, num_blocks: int, block_size: int) -> None:
+        self.num_blocks, self.block_size = num_blocks, block_size
+        self.free = OrderedDict.fromkeys(range(num_blocks))  # the free list: its keys
+
+    def blocks_for(self, num_tokens: int) -> int:
+        """Stage 1. The fewest blocks that hold `num_tokens` tokens, as an int.
+
+        A block has `self.block_size` slots, and a slot holds one token.
+        """
+        raise NotImplementedError
+
+    def allocate(self, seq: Sequence) -> bool:
+        """Stage 2. Give each of `seq.tokens` a slot, and return True.
+
+        The blocks already in `seq.block_table` stay where they are. The table gains
+        the fewest free blocks that will do, which is often none. If too few are free,
+        change nothing and return False.
+        """
+        raise NotImplementedError
+
+    def release(self, seq: Sequence) -> None:
+        """Stage 2. Make all of seq's blocks free, and leave its table empty.
+
+        It keeps its tokens, but none of them is computed any more: see
+        `seq.num_computed`. Releasing a sequence that has no blocks does no harm. Any
+        order is correct, though stage 7 gives a reason to free the last block first.
+        """
+        raise NotImplementedError
+
+    def take(self) -> int:
+        """Stage 2. A helper: remove any one block from the free list, and return it.
+
+        The free list is the keys of `self.free`, an OrderedDict whose values mean
+        nothing. The caller makes sure that it is not empty. Part 3 overrides this and
+        `give_back`, so it can inherit an `allocate` and a `release` that use them.
+        """
+        raise NotImplementedError
+
+    def give_back(self, block: int) -> None:
+        """Stage 2. A helper: put a block on the free list, anywhere."""
+        raise NotImplementedError
+
+    def publish(self, seq: Sequence, start: int, end: int) -> None:
+        """seq.tokens[start:end] are about to be written, which matters in part 3."""
+
+    __repr__ = show.pool
+
+
+def translate(block_table: list[int], position: int, block_size: int) -> tuple[int, int]:
+    """Stage 3. The slot of a sequence's token, as (physical block, offset in that block).
+
+    Positions and offsets count from 0. The diagram at the top has an example.
+    """
+    raise NotImplementedError
+
+
+class Batch:
+    """A step's work as tensors. The new tokens of all its sequences lie end to end."""
+
+    def __init__(self, work: Work, block_size: int, device: torch.device) -> None:
+        ints = partial(kernels.int32, device=device)
+        new = [(seq, seq.num_computed + i) for seq, count in work for i in range(count)]
+        self.ids = ints([seq.tokens[position] for seq, position in new])  # (T,)
+        self.positions = ints([position for _, position in new])  # (T,)
+        # Where the new keys and values are written.
+        slots = [translate(seq.block_table, p, block_size) for seq, p in new]
+        self.blocks = ints([block for block, _ in slots]).long()  # (T,)
+        self.offsets = ints([offset for _, offset in slots]).long()  # (T,)
+        # What attention reads: for each sequence's new tokens, all its tokens so far.
+        self.block_tables = kernels.padded([seq.block_table for seq, _ in work], device)
+        self.q_lens = [count for _, count in work]
+        self.k_lens = [seq.num_computed + count for seq, count in work]
+        self.cu_seqlens_q = ints([0, *accumulate(self.q_lens)])  # [6, 1] -> [0, 6, 7]
+        self.cu_seqlens_k = ints([0, *accumulate(self.k_lens)])  # cu: cumulative
+        self.max_q, self.max_k = max(self.q_lens), max(self.k_lens)
+
+
+def torch_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> Tensor:
+    """Stage 4. Attention for a step's new tokens, reading keys and values through the tables.
+
+    q is (T, H, D), and so is the result. It holds the new tokens of every sequence,
+    end to end, and sequence i has `batch.q_lens[i]` of them. They are the last of its
+    `batch.k_lens[i]` tokens, whose keys and values are all in the pools already.
+
+    Each pool is (blocks, block size, G, D), and must not be changed. Row i of the int32
+    tensor `batch.block_tables` is sequence i's table, padded with zeros. Any slot that
+    holds none of its tokens may hold NaN. A mask cannot hide it, as 0 * NaN is NaN.
+
+    A token attends to itself and to all earlier tokens of its own sequence. You may
+    leave that arithmetic to `kernels.causal_attention(q, k, v)`. It takes one
+    sequence's new queries (new, H, D) and exactly its keys and values, in order
+    (all, G, D), and returns (new, H, D). If you write your own, scores are divided
+    by the square root of D, and query head h reads key/value head h // (H // G).
+    """
+    raise NotImplementedError
+
+
+def flash_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> Tensor:
+    """The same on a GPU with no copying: the kernel does `translate` as it reads."""
+    from flash_attn import flash_attn_varlen_func
+
+    lengths = batch.cu_seqlens_q, batch.cu_seqlens_k, batch.max_q, batch.max_k
+    out: Tensor = flash_attn_varlen_func(
+        q, k_pool, v_pool, *lengths, causal=True, block_table=batch.block_tables
+    )
+    return out
+
+
+class KVCache:
+    """The memory behind the block numbers: a pool of keys and one of values a layer."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, c = run, run.config
+        shape = c.layers, run.num_blocks, run.block_size, c.kv_heads, c.head_dim
+        # torch.empty, indexed as in `shape`. The kernel picks only the order in memory.
+        empty = partial(torch.empty_permuted, shape, dtype=run.dtype, device=run.device)
+        self.keys = empty(run.kernel.key_order)
+        self.values = empty(run.kernel.value_order)
+        # --attention torch or flash runs a function above. The default on a CPU is a
+        # compiled kernel of ours, which like flash-attn reads each block where it lies.
+        self.attention = kernels.paged_attention(run.attention, torch_attention, flash_attention)
+
+    def attend(self, batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Stage 4. Store a layer's new keys and values, and return its attention's result.
+
+        k and v are (T, G, D). New token t belongs in block `batch.blocks[t]`, at offset
+        `batch.offsets[t]`. `self.keys` and `self.values` are (layers, blocks, block
+        size, G, D). They need not be contiguous, so a reshaped one may be a copy.
+
+        `self.attention` has the arguments and the needs of `torch_attention`.
+        """
+        raise NotImplementedError
+
+    def compute(self, work: Work) -> Tensor:
+        """One forward pass. Returns the logits after each sequence's last new token."""
+        used = [block for seq, _ in work for block in seq.block_table]
+        assert 0 <= min(used) <= max(used) < self.keys.shape[1], "no such block"
+        batch = Batch(work, self.run.block_size, self.keys.device)
+        last = batch.cu_seqlens_q[1:] - 1
+        inputs = batch.ids, batch.positions, last, partial(self.attend, batch)
+        return self.run.maybe_compile(forward)(self.run.model, *inputs)  # see --compile
+
+    def copy(self, source: int, target: int) -> None:
+        self.keys[:, target] = self.keys[:, source]
+        self.values[:, target] = self.values[:, source]
+
+
+# ---- 2. Scheduling: who computes what in the next step -------------------------------
+
+
+class Scheduler:
+    """First come, first served, with a new batch at every step: continuous batching."""
+
+    def __init__(self, blocks: BlockPool, max_batch_tokens: int, max_running: int) -> None:
+        self.blocks = blocks
+        self.max_batch_tokens, self.max_running = max_batch_tokens, max_running
+        self.waiting: deque[Sequence] = deque()  # these hold no blocks
+        self.running: list[Sequence] = []  # oldest first
+        self.arrivals = 0
+        self.stats = Stats()
+
+    def add(self, request: Request) -> None:
+        """Queue a request, its answer capped so that alone in the pool it can finish."""
+        request.fit_pool(self.blocks.num_blocks, self.blocks.block_size)
+        if not request.error:
+            self.arrivals += 1
+            request.arrival = self.arrivals
+            self.waiting.append(Sequence(request, request.prompt))
+
+    def schedule(self) -> Work:
+        """Stage 5. Choose the next step's work: a list of (sequence, tokens to compute).
+
+        First come, first served: those in `self.running`, in that order, and after them
+        as many as can be started from `self.waiting` (see `admit`). Each computes all
+        of its tokens after the first `seq.num_computed`, or as many as are left of the
+        step's budget, `self.max_batch_tokens`. Once that is spent, nobody else is
+        listed or started. Do not advance `seq.num_computed`: `step` does. So a sequence
+        computes its prompt at first (prefill), and then one token a step (decode).
+
+        A sequence can be listed only when `self.blocks` has allocated slots for all its
+        tokens. If that fails for a running one, call `self.make_room(candidates)` with
+        the running sequences not yet listed, this one included. It preempts any one of
+        them, perhaps this one, and removes it from `self.running`. Then try again with
+        the first that is still running and not listed. In a step that has preempted,
+        you need not start anyone.
+
+        On listing a sequence, and before you turn to the next, call
+        `self.blocks.publish(seq, start, end)`, where it will compute tokens[start:end].
+        """
+        raise NotImplementedError
+
+    def admit(self) -> bool:
+        """Stage 5. A helper: start the first sequence in `self.waiting`, and say if you did.
+
+        It can start if fewer than `self.max_running` are running and the pool can
+        allocate for it. Nobody overtakes it, and nobody is preempted for it. It then
+        moves to the end of `self.running`, and its `seq.status` says so.
+
+        From stage 7 on, allocating may find tokens already computed. For the printout,
+        record `seq.num_computed` after allocating in `seq.request.cached_tokens`, even
+        if it is 0. That is None until the request first starts, and never changes again.
+        """
+        raise NotImplementedError
+
+    def victim(self, candidates: list[Sequence]) -> Sequence:
+        """Stage 5. Which of the candidates gives up its blocks. They are listed oldest first.
+
+        Any rule passes. Taking the youngest is fair to those that came first, and taking
+        the one with the fewest computed tokens throws away the least work.
+        """
+        raise NotImplementedError
+
+    def make_room(self, candidates: list[Sequence]) -> None:
+        seq = self.victim(candidates)
+        assert seq in candidates, "the victim must be one of the candidates"
+        self.running.remove(seq)
+        self.preempt(seq)
+
+    def preempt(self, seq: Sequence) -> None:
+        """Stage 5. Take seq's blocks away. `make_room` has removed it from `self.running`.
+
+        It keeps its tokens, and waits at the front of the queue to compute them again.
+        Its `seq.status` says so. For the printout, `self.stats.preemptions` counts these
+        calls, and `seq.num_lost` is the most computed tokens that it ever lost at once.
+        """
+        raise NotImplementedError
+
+    def step(self, work: Work, logits: Tensor) -> None:
+        """Take in a step's results. `logits` has a row for each sequence in `work`."""
+        ready = {}
+        for row, (seq, count) in enumerate(work):
+            self.stats.count(count, lost=seq.num_lost - seq.num_computed)
+            seq.num_computed += count
+            if seq.num_computed == len(seq.tokens):  # or else it is in mid-prefill
+                ready[seq] = row
+        self.measure()
+        self.extend(ready, logits)
+        running = [seq for seq in self.running if seq.status is Status.RUNNING]
+        self.running = sorted(running, key=lambda seq: seq.request.arrival)  # forks too
+        while len(self.running) > self.max_running:  # forks can overshoot
+            self.make_room(self.running)
+
+    def extend(self, ready: dict[Sequence, int], logits: Tensor) -> None:
+        """Give each sequence its next token, chosen from its row of the logits."""
+        for seq, row in list(ready.items()):  # one prefill serves all of the samples
+            for sample in range(seq.request.forks_due(seq.tokens)):
+                ready[self.fork(seq, sample + 1)] = row
+        askers = [(row, seq.request, seq.random) for seq, row in ready.items()]
+        for seq, token in zip(ready, sampling.choose(logits, askers), strict=True):
+            seq.tokens.append(token)
+            if seq.request.finish_if_done(seq.sample, seq.tokens, self.stats.steps):
+                self.stop(seq)
+
+    def stop(self, seq: Sequence) -> None:
+        """End a sequence, running or waiting, and free its blocks for the next step."""
+        self.blocks.release(seq)
+        if seq.status is Status.WAITING and seq in self.waiting:
+            self.waiting.remove(seq)
+        self.running = [other for other in self.running if other is not seq]
+        seq.status = Status.FINISHED
+
+    def measure(self) -> None:
+        """Count the waste: empty slots at the tables' ends. A shared end counts once."""
+        size, seqs = self.blocks.block_size, self.running
+        held = (self.blocks.num_blocks - len(self.blocks.free)) * size
+        empty = {s.block_table[-1]: len(s.block_table) * size - s.num_computed for s in seqs}
+        saved = sum(len(seq.block_table) for seq in seqs) * size - held  # by part 3
+        self.stats.record(len(seqs), held, sum(empty.values()), saved)
+
+    def fork(self, parent: Sequence, sample: int) -> Sequence:
+        """Stage 6. Return a new `Sequence` for the same request, with this sample number.
+
+        A request may ask for several answers, or samples. Its prompt is computed once,
+        and then forked. The rest of this stage is in `BlockManager`, further down.
+
+        The parent is running, and all its tokens are computed. The child has the same
+        tokens, just as computed, in the same physical blocks (see `BlockManager.share`):
+        nothing is allocated or copied. It is running too, at the end of `self.running`.
+        From here on the two grow apart, so they share no list and no random stream.
+        """
+        raise NotImplementedError
+
+
+def decode(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator[Work]:
+    """Run until every request is answered, pausing after each step for any onlooker."""
+    while scheduler.waiting or scheduler.running:
+        work = scheduler.schedule()  # 1. choose the batch, and give its tokens slots
+        logits = compute(work)  # 2. run the model, which fills those slots
+        scheduler.step(work, logits)  # 3. choose next tokens, and let the finished go
+        yield work
+
+
+# ---- 3. Sharing: one block in several tables. A first reading may skip this part. ----
+
+Copy = Callable[[int, int], None] | None  # copies the keys and values, if there are any
+
+
+class BlockManager(BlockPool):
+    """The pool, with reference counts, copy-on-write and a prefix cache."""
+
+    def __init__(
+        self, num_blocks: int, block_size: int, prefix_cache: bool = True, on_copy: Copy = None
+    ) -> None:
+        super().__init__(num_blocks, block_size)
+        self.ref_count = [0] * num_blocks  # how many tables point to each block
+        self.on_copy = on_copy or (lambda source, target: None)
+        self.copies = 0
+        self.prefix_cache = prefix_cache
+        self.block_of: dict[bytes, int] = {}  # the prefix cache: hash -> physical block
+        self.hash_of: dict[int, bytes] = {}  # and the reverse
+
+    def allocate(self, seq: Sequence) -> bool:
+        """Stage 6. As in `BlockPool`, but seq must never write in a block that is shared.
+
+        `self.ref_count[block]` is always the number of tables that hold the block, and
+        a block is free exactly when that is 0. seq has at least one token to compute,
+        and will write from position `seq.num_computed` on. That may be past its table's
+        end. If it is in a block which another table holds too, seq gets a copy (see
+        `copy_on_write`), which takes a free block. Nothing else is copied. It is still
+        all or nothing.
+
+        Stage 7 adds: a sequence with an empty table begins it with the blocks of its
+        `cached_prefix`, and their tokens count in `seq.num_computed`. Such a block may
+        be in other tables, or it may be free, and then it cannot serve as a new block
+        too. Return False only if the free blocks really are too few.
+        """
+        raise NotImplementedError
+
+    def share(self, seq: Sequence, blocks: list[int]) -> None:
+        """Stage 6. A helper: append blocks that already hold the right tokens to seq's table.
+
+        Keep `self.ref_count` true. `seq.num_computed` is the caller's business.
+
+        Stage 7 adds: a block from the prefix cache may have been free until this call.
+        """
+        raise NotImplementedError
+
+    def copy_on_write(self, seq: Sequence, logical: int) -> None:
+        """Stage 6. A helper: replace this entry of seq's table by a block of its own.
+
+        `self.on_copy(source, target)` copies one physical block's keys and values to
+        another, and `self.copies` counts the copies. The other tables keep the source.
+        """
+        raise NotImplementedError
+
+    def take(self) -> int:
+        """Stage 6. A helper: as in `BlockPool`, and count the one table that will hold it.
+
+        Stage 7 adds: the block will be overwritten, so the prefix cache must forget it.
+        """
+        raise NotImplementedError
+
+    def give_back(self, block: int) -> None:
+        """Stage 6. A helper: one table lets go of a block, which others may still hold.
+
+        Keep `self.ref_count` and the free list true. If the `release` that this class
+        inherits does not call this, you must override `release` instead.
+
+        Stage 7 adds: a block stays in the prefix cache while it is free. Any order of
+        the free list is correct. A good one keeps cached blocks for longest, and above
+        all a sequence's first, without which its later ones cannot be found.
+        """
+        raise NotImplementedError
+
+    def block_hash(self, seq: Sequence, logical: int) -> bytes:
+        """Stage 7. A helper: the hash by which the cache knows a full logical block.
+
+        Two blocks have the same hash when they hold the same keys and values, and only
+        then. A token's key and value depend on that token and on every token before it.
+        A token id need not fit in a byte or two. You may use `hashlib`, and keep those
+        you have worked out in `seq.hashes`, which is a list that nothing else uses.
+        """
+        raise NotImplementedError
+
+    def cached_prefix(self, seq: Sequence) -> list[int]:
+        """Stage 7. A helper: the physical blocks in the prefix cache that hold seq's beginning.
+
+        That is as many full blocks as can be found, from logical block 0 on with no
+        gap. It never includes the block with seq's last token: that token must be
+        computed, as its logits choose the next. Looking changes nothing in the pool.
+        """
+        raise NotImplementedError
+
+    def publish(self, seq: Sequence, start: int, end: int) -> None:
+        """Stage 7. seq is about to compute tokens[start:end]: offer the blocks that this fills.
+
+        A block enters the prefix cache when its last slot is among those tokens. It is
+        found there from this call on, until it is taken for other tokens. If
+        `self.prefix_cache` is False, nothing enters.
+
+        So it can be found before it is written. That is safe: a sequence in a step's
+        work is never that step's victim, and `attend` stores all before it reads any.
+
+        The cache is `self.block_of`, from hash to physical block, and `self.hash_of`, the
+        reverse. Two sequences may fill equal blocks, of which the cache needs only one.
+        """
+        raise NotImplementedError
+
+
+# ---- Running it ----------------------------------------------------------------------
+
+
+def start(run: Run, cache: KVCache, kind: Callable[..., Scheduler] = Scheduler) -> Scheduler:
+    """A scheduler over an empty pool, with the run's requests in its queue."""
+    options, size = run.options, (run.num_blocks, run.block_size)
+    # Without part 3, this would be BlockPool(*size).
+    blocks = BlockManager(*size, options.prefix_cache, on_copy=cache.copy)
+    scheduler = kind(blocks, options.max_batch_tokens, options.max_running)
+    run.stats, run.blocks = scheduler.stats, scheduler.blocks  # for the printout
+    for request in run.requests:
+        scheduler.add(request)
+    return scheduler
+
+
+def generate(run: Run) -> Iterator[Work]:
+    cache = KVCache(run)
+    return decode(start(run, cache), cache.compute)
+
+
+if __name__ == "__main__":  # check the stages, then run as much as has passed
+    from paged_llama.tools.lab import runner
+
+    runner.main(__name__)

@@ -1,0 +1,79 @@
+# The lab. Search for "Stage N", and put your code in place of each `raise`.
+#   Stage 1: one block, about 10 minutes
+#   Stage 2: several blocks, about 20 minutes
+#   Stage 3: causal, and part-filled, about 15 minutes
+#   Stage 4: grouped queries, about 5 minutes
+# All four stages are one function, `attend`, which grows. The guide has the arithmetic.
+# Check it: python -m paged_llama lab DIR --kernel --check    (DIR is this folder)
+
+"""PagedAttention itself, in plain torch: attention that holds one block of keys at a time.
+
+    attention = sum(exp(score) * value) / sum(exp(score))        score = q . key / sqrt(D)
+
+Both sums can be added up block by block, so the keys never have to lie side by side. But exp
+overflows unless the largest score is subtracted first, and that is not known until the last block.
+So subtract the largest so far, and when a larger one turns up, shrink what is already summed.
+
+This is written to be read. The fast kernels take the same steps, for many sequences at once.
+Shapes: N new tokens of a sequence, H query heads, G key/value heads, D head size, B block size.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, table: list[int], length: int) -> Tensor:
+    """Stage 1. Attention for a sequence of `length` tokens, whose keys are in the pools.
+
+    q is (N, H, D), and so is the result. A pool is (blocks, B, G, D) and must not be
+    changed. The token at position p is in block `table[p // B]`, at offset `p % B`.
+    To begin with, there is one query (N = 1), H = G, and the table is one full block.
+    Scores can be in the hundreds, of either sign, and exp(89) is too much for float32.
+
+    Stage 2 adds: several full blocks. Hold one at a time: never put the keys, values
+    or scores of all of them in one tensor. Carry the guide's `top`, `total`, `mixed`.
+
+    Stage 3 adds: row i of q is at position `length - N + i`, and sees only itself
+    and those before it. The last block's empty slots may hold NaN, and 0 * NaN is
+    NaN. The table may list more blocks than `length` needs.
+
+    Stage 4 adds: H is a multiple of G, and query head h reads key/value head
+    h // (H // G). Inputs may be in 16 bits: sum in float32, and return q's dtype.
+    """
+    (new, heads, dim), (_, block_size, kv_heads, _) = q.shape, k_pool.shape
+    q_positions = torch.arange(length - new, length, device=q.device)
+    top = torch.full((new, heads, 1), -math.inf, device=q.device)  # the largest score so far
+    total = torch.zeros(new, heads, 1, device=q.device)  # the sum of exp(score - top)
+    mixed = torch.zeros(new, heads, dim, device=q.device)  # the sum of exp(score - top) * value
+    for start in range(0, length, block_size):
+        # 1. Find the block. Leave out its empty slots: they may hold NaN, and 0 * NaN is NaN.
+        block, filled = table[start // block_size], min(block_size, length - start)
+        k, v = k_pool[block, :filled].float(), v_pool[block, :filled].float()  # (filled, G, D)
+        k, v = (x.repeat_interleave(heads // kv_heads, dim=1) for x in (k, v))  # (filled, H, D)
+        # 2. Score it. No token sees those that come after it.
+        scores = torch.einsum("nhd,bhd->nhb", q.float(), k) / math.sqrt(dim)
+        k_positions = torch.arange(start, start + filled, device=q.device)
+        scores = scores.masked_fill(k_positions > q_positions[:, None, None], -math.inf)
+        # 3. Move the sums to the new maximum, which is finite as every query sees key 0.
+        new_top = torch.maximum(top, scores.amax(-1, keepdim=True))
+        weights, shrink = torch.exp(scores - new_top), torch.exp(top - new_top)
+        total = total * shrink + weights.sum(-1, keepdim=True)
+        mixed = mixed * shrink + torch.einsum("nhb,bhd->nhd", weights, v)
+        top = new_top
+    return (mixed / total).to(q.dtype)
+
+
+def attention(
+    q: Tensor, k_pool: Tensor, v_pool: Tensor, tables: Tensor, q_starts: Tensor, k_starts: Tensor
+) -> Tensor:
+    """A step's sequences, one by one. Their new tokens lie end to end in q."""
+    each = zip(q.split(q_starts.diff().tolist()), tables.tolist(), k_starts.diff(), strict=True)
+    return torch.cat([attend(new, k_pool, v_pool, table, int(n)) for new, table, n in each])
+
+
+if __name__ == "__main__":  # check the stages, then run as much as has passed
+    from paged_llama.tools.lab import runner
+
+    runner.kernel(__name__)
