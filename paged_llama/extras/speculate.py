@@ -65,7 +65,10 @@ class Speculator(paged.Scheduler):
             matched, guesses = look_up(seq.tokens, most)
             if guesses and (total < FREE_TOKENS or matched == LONGEST):
                 seq.tokens += guesses
-                self.blocks.allocate(seq)  # but no `publish`: nobody may share a guess
+                # Not `allocate` again: another may by now share the block that seq has published,
+                # and copy-on-write would move seq to a copy, and leave that block unfilled.
+                while len(seq.block_table) < self.blocks.blocks_for(len(seq.tokens)):
+                    seq.block_table.append(self.blocks.take())
                 self.guesses[seq], total = guesses, total + len(guesses)
         return [(seq, count + len(self.guesses.get(seq, ()))) for seq, count in work]
 

@@ -79,14 +79,14 @@ class WindowCache(paged.KVCache):
         """The shorter sequence that is left when the holes are cut out, for `Batch` to read."""
         short = copy(seq)
         short.block_table = [block for block in seq.block_table if block != HOLE]
-        gone = seq.block_table.count(HOLE) * self.run.block_size
+        gone = seq.block_table.count(HOLE) * self.keys.shape[2]
         short.tokens, short.num_computed = seq.tokens[gone:], seq.num_computed - gone
         return short
 
     def compute(self, work: Work, batch: paged.Batch | None = None) -> Tensor:
         """Slots are counted without the holes, and positions with them."""
         shorter = [(self.closed_up(seq), count) for seq, count in work]
-        batch = paged.Batch(shorter, self.run.block_size, self.keys.device)
+        batch = paged.Batch(shorter, self.keys.shape[2], self.keys.device)
         positions = [seq.num_computed + i for seq, count in work for i in range(count)]
         batch.positions = kernels.int32(positions, self.keys.device)
         return super().compute(shorter, batch)
