@@ -86,7 +86,7 @@ def allocate(run: Run, rows: int) -> Tensor:
     c = run.config
     shape = 2, c.layers, rows, run.max_seq_len, c.kv_heads, c.head_dim
     needed = rows * run.max_seq_len * run.kv_bytes_per_token
-    if needed <= run.kv_memory or not run.kv_memory_binds:  # with no budget, a GPU tries
+    if needed <= run.kv_memory or run.kv_memory_is_estimate:  # with no budget, a GPU tries
         with suppress(torch.OutOfMemoryError):
             return torch.empty(shape, dtype=run.dtype, device=run.device)
     raise run.no_room_for(rows)
@@ -95,7 +95,7 @@ def allocate(run: Run, rows: int) -> Tensor:
 def compute(run: Run, slab: Tensor, new: dict[int, list[int]], cached: list[int]) -> Tensor:
     """One forward pass over equally many new tokens in each row. Returns the logits."""
     # --attention torch or flash runs a function above. The default on a CPU is ours.
-    attention = kernels.slab_attention(run.attention, flash_attention, torch_attention)
+    attention = kernels.slab_attention(run.attention, torch_attention, flash_attention)
     ids = kernels.padded(list(new.values()), slab.device)  # (rows, new tokens)
     rows = kernels.int32(list(new), slab.device)
     starts = kernels.int32([cached[row] for row in new], slab.device)

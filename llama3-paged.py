@@ -440,10 +440,14 @@ class BlockManager(BlockPool):
 # ---- Running it ----------------------------------------------------------------------
 
 
-def start(run: Run, cache: KVCache, kind: Any = Scheduler, pool: Any = BlockManager) -> Scheduler:
+def start(
+    run: Run, cache: KVCache, scheduler_cls: Any = Scheduler, pool_cls: Any = BlockManager
+) -> Scheduler:
     """Queue the run's requests. `kind` and `pool` let others swap in subclasses."""
-    blocks = pool(run.num_blocks, run.block_size, run.options.prefix_cache, cache.copy)
-    scheduler: Scheduler = kind(blocks, run.options.max_batch_tokens, run.options.max_running)
+    blocks = pool_cls(run.num_blocks, run.block_size, run.options.prefix_cache, cache.copy)
+    scheduler: Scheduler = scheduler_cls(
+        blocks, run.options.max_batch_tokens, run.options.max_running
+    )
     run.stats, run.blocks = scheduler.stats, scheduler.blocks  # for the printout
     for request in run.requests:
         scheduler.add(request)

@@ -20,12 +20,13 @@ from torch import Tensor
 from benchmarks import common
 from paged_llama import paged
 from paged_llama.api.engine import Engine
-from paged_llama.base.errors import format_size
+from paged_llama.base.units import format_size
 from paged_llama.extras import beam
 from paged_llama.kernels.cpu import attention as cpu_attention
 from paged_llama.model.checkpoint import parameters
-from paged_llama.request import Request, SamplingParams
+from paged_llama.request import Request
 from paged_llama.run import Run
+from paged_llama.sampling_params import SamplingParams
 
 
 def _share_outside_the_model(run: Run) -> float:

@@ -26,13 +26,14 @@ import torch
 from torch import Tensor
 
 from paged_llama import cli, naive, paged
-from paged_llama.base.errors import BadInput, OutOfMemory, first_line, format_size
+from paged_llama.base.errors import BadInput, OutOfMemory, first_line
+from paged_llama.base.units import format_size
+from paged_llama.budget import kv_bytes_per_token, left_for_cache
 from paged_llama.cli import driver
 from paged_llama.kernels import BACKENDS, choice
 from paged_llama.model import machine
 from paged_llama.model.checkpoint import parameters, shapes
 from paged_llama.model.config import Config
-from paged_llama.model.machine import kv_bytes_per_token, left_for_cache
 from paged_llama.model.tokenizer import Tokenizer
 from paged_llama.model.weights import build_model
 from paged_llama.options import Options

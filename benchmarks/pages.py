@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from benchmarks import common
 from paged_llama import paged
-from paged_llama.base.errors import format_size
+from paged_llama.base.units import format_size
 from paged_llama.extras import int8, vattention
 from paged_llama.run import Run
 

@@ -30,11 +30,13 @@ def measure_machine(run: Run, rounds: int) -> Roofline:
         return min(min(timeit.repeat(way, number=1, repeat=2 * rounds)) for way in ways)
 
     memory, square = torch.ones(2**17, 2048), torch.rand(2048, 2048)  # 1 GiB fits no CPU's caches
-    linear, array = kernels.linear(square, run.device, run.dtype), square.numpy()
+    linear, array = kernels.make_linear(square, run.device, run.dtype), square.numpy()
     read = fastest(memory.sum, lambda: memory @ square[0], lambda: memory.numpy() @ array[0])
     multiply = fastest(lambda: square @ square, lambda: array @ array, lambda: linear(square))
     # The CPU matmul keeps a bfloat16 checkpoint's weights in 16 bits.
-    compact = kernels.packs(run.device, run.dtype) and run.config.stored_dtype == "bfloat16"
+    compact = (
+        kernels.uses_cpu_matmul(run.device, run.dtype) and run.config.stored_dtype == "bfloat16"
+    )
     speeds = memory.nbytes / read, 2 * len(square) ** 3 / multiply
     return Roofline(run.config, 2 if compact else 4, run.kv_bytes_per_token, *speeds)
 

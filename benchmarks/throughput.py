@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import common
 from paged_llama import cli, paged
-from paged_llama.base.errors import note
+from paged_llama.base.terminal import note
 from paged_llama.model import hub
 from paged_llama.options import Options
 from paged_llama.run import Run

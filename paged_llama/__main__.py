@@ -1,57 +1,116 @@
 """python -m paged_llama COMMAND: the table of commands."""
 
-import importlib
 import sys
-from typing import NamedTuple, NoReturn
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import NoReturn
 
-from paged_llama import cli
-from paged_llama.cli import arguments as own
-from paged_llama.cli.arguments import COMPARE, GREEDY, NAIVE, PAGED, POOL, SERVE, SIMULATE
-from paged_llama.options import Options
-from paged_llama.tools.simulate import SimulateOptions
-
-
-class Command(NamedTuple):
-    module: str  # it has main(options), and is imported only once the command line is parsed
-    text: str
-    flags: str  # the fields of Options that it takes
-    kind: type[Options] = Options  # a subclass adds its own
+from paged_llama.cli.exits import guard
+from paged_llama.cli.flags import Parser
 
 
-_TABLE = [
-    Command("tools.watch", "the pool, live in the terminal", PAGED, own.WatchOptions),
-    Command("tools.replay", "a run as a page to step through", f"{PAGED} out", own.ReplayOptions),
-    Command("tools.lab.command", "write the paged script yourself", "json", own.LabOptions),
-    Command("tools.compare.command", "the caches side by side", COMPARE, own.CompareOptions),
-    Command("tools.simulate.command", "what if, with no model", SIMULATE, SimulateOptions),
-    Command("extras.beam", "beam search on shared blocks", f"{GREEDY} {POOL} width length_penalty"),
-    Command("extras.swap", "preempt to RAM or disk", f"{PAGED} to swap_blocks"),
-    Command("extras.speculate", "guess tokens", PAGED, own.SpeculateOptions),
-    Command("extras.window", "a sliding window", PAGED, own.WindowOptions),
-    Command("extras.int8", "pages of 8-bit keys and values", PAGED),
-    Command("extras.vattention", "a slab whose pages arrive when written", NAIVE),
-    Command("extras.parallel", "split the model over workers", PAGED, own.ParallelOptions),
-    Command("serve.command", "serve OpenAI's API", SERVE, own.ServeOptions),
-]
-# A command is named after its file, or after the folder of its command.py.
-COMMANDS = {row.module.removesuffix(".command").split(".")[-1]: row for row in _TABLE}
+@dataclass(frozen=True)
+class Command:
+    """A command's two functions are named as text, so that only the one that runs is imported."""
+
+    summary: str
+    add_flags: str  # add_flags(parser). Its module does not import torch, so --help is quick.
+    main: str  # main(args), which returns the exit status
 
 
-def parse(argv: list[str] | None = None) -> tuple[Command, Options]:
-    parser = own.Parser(prog="paged-llama", description="Tools and further lessons on paging")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, (_, text, flags, kind) in COMMANDS.items():
-        each = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        own.add_flags(each, flags, kind)
-    given = vars(parser.parse_args(argv))
-    command = COMMANDS[given.pop("command")]
-    return command, command.kind(**given, given=frozenset(given))
+COMMANDS = {
+    "compare": Command(
+        "run naive and paged on the same requests",
+        add_flags="paged_llama.tools.compare.flags:add_flags",
+        main="paged_llama.tools.compare.command:main",
+    ),
+    "watch": Command(
+        "show the pool of blocks live in the terminal",
+        add_flags="paged_llama.tools.watch.flags:add_flags",
+        main="paged_llama.tools.watch.command:main",
+    ),
+    "replay": Command(
+        "record a run as a web page to step through",
+        add_flags="paged_llama.tools.replay.flags:add_flags",
+        main="paged_llama.tools.replay.command:main",
+    ),
+    "lab": Command(
+        "write the paged script yourself",
+        add_flags="paged_llama.tools.lab.flags:add_flags",
+        main="paged_llama.tools.lab.command:main",
+    ),
+    "simulate": Command(
+        "run the scheduler for any model and GPU, without weights",
+        add_flags="paged_llama.tools.simulate.flags:add_flags",
+        main="paged_llama.tools.simulate.command:main",
+    ),
+    "serve": Command(
+        "serve OpenAI's API",
+        add_flags="paged_llama.serve.flags:add_flags",
+        main="paged_llama.serve.command:main",
+    ),
+    "beam": Command(
+        "lesson: beam search on shared blocks",
+        add_flags="paged_llama.extras.flags:add_beam_flags",
+        main="paged_llama.extras.beam:main",
+    ),
+    "swap": Command(
+        "lesson: move preempted blocks to RAM or disk",
+        add_flags="paged_llama.extras.flags:add_swap_flags",
+        main="paged_llama.extras.swap:main",
+    ),
+    "speculate": Command(
+        "lesson: speculative decoding",
+        add_flags="paged_llama.extras.flags:add_speculate_flags",
+        main="paged_llama.extras.speculate:main",
+    ),
+    "window": Command(
+        "lesson: a sliding window with attention sinks",
+        add_flags="paged_llama.extras.flags:add_window_flags",
+        main="paged_llama.extras.window:main",
+    ),
+    "int8": Command(
+        "lesson: blocks of 8-bit keys and values",
+        add_flags="paged_llama.cli.flags:add_paged_flags",
+        main="paged_llama.extras.int8:main",
+    ),
+    "vattention": Command(
+        "lesson: let the operating system do the paging",
+        add_flags="paged_llama.cli.flags:add_naive_flags",
+        main="paged_llama.extras.vattention:main",
+    ),
+    "graphs": Command(
+        "lesson: decode from fixed buffers, as CUDA graphs do",
+        add_flags="paged_llama.cli.flags:add_paged_flags",
+        main="paged_llama.extras.graphs:main",
+    ),
+    "parallel": Command(
+        "lesson: tensor parallelism over several workers",
+        add_flags="paged_llama.extras.flags:add_parallel_flags",
+        main="paged_llama.extras.parallel:main",
+    ),
+}
+
+
+def make_parser(words: list[str]) -> Parser:
+    """A parser that lists every command, and knows the flags of the one that `words` name."""
+    parser = Parser(prog="paged-llama", description="Tools and further lessons on paging")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(
+            name, help=command.summary, description=command.summary, allow_abbrev=False
+        )
+        if name in words:
+            add_flags = resolve_name(command.add_flags)
+            add_flags(subparser)
+    return parser
 
 
 def main() -> NoReturn:
-    with cli.guard(at_once=True):
-        command, options = parse()
-        sys.exit(importlib.import_module(f"paged_llama.{command.module}").main(options))
+    with guard(at_once=True):
+        args = make_parser(sys.argv[1:]).parse_args()
+        command_main = resolve_name(COMMANDS[args.command].main)
+        sys.exit(command_main(args))
 
 
 if __name__ == "__main__":

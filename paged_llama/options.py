@@ -1,188 +1,96 @@
-"""The options that commands have in common: each one's default, valid range and help, in one place.
+"""What the scripts' flags set: each option's default and valid range.
 
-A command with options of its own declares them in a subclass. Nothing here imports torch.
+cli/flags.py turns a command line into these. Nothing here imports torch, so --help is quick.
 """
 
-import os
-from argparse import ArgumentTypeError
-from dataclasses import dataclass, field, fields
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from paged_llama.base import limits
-from paged_llama.base.errors import BadInput, flag, parse_size
-from paged_llama.request import SamplingParams
+from paged_llama.base.errors import BadInput
+from paged_llama.sampling_params import SamplingParams
 
 LOCAL_MODEL = "Meta-Llama-3-8B-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).parent / "data"
+DEFAULT_REQUESTS = 4
+DTYPES = ("auto", "float32", "float16", "bfloat16")
 KERNELS = ("flash", "varlen", "triton", "cpu", "torch", "blockwise")
-INCLUDABLE = ("int8", "vattention")  # the lessons that `compare` can add to its table
-_EXCLUSIVE = ("prompt", "prompts"), ("prompt", "prompt_field"), ("kv_memory", "num_blocks")
+QUANTIZATIONS = ("int8",)
 
 
 def default_model() -> str:
-    return f"./{LOCAL_MODEL}" if Path(LOCAL_MODEL).is_dir() else SMALL_MODEL
+    """Llama 3 8B if its weights are in the current folder. A failed download leaves none."""
+    folder = Path(LOCAL_MODEL)
+    has_weights = any(folder.rglob("*.safetensors")) or any(folder.rglob("*.pth"))
+    return f"./{LOCAL_MODEL}" if has_weights else SMALL_MODEL
 
 
 def default_prompts() -> str:
-    """Inside the package once installed, and beside it in a checkout."""
+    """The shipped prompts are inside the package once installed, and beside it in a checkout."""
     installed = DATA / "sharegpt-filtered.json"
-    return str(installed if installed.exists() else DATA.parents[1] / installed.name)
+    in_checkout = DATA.parents[1] / installed.name
+    return str(installed if installed.exists() else in_checkout)
 
 
-def check_writable(name: str, path: str) -> None:
-    """An output that cannot be written should fail before the run, not after it."""
-    try:
-        existed = os.path.lexists(path)
-        open(path, "ab").close()
-        if not existed:
-            os.remove(path)
-    except OSError as error:
-        raise BadInput(f"{name}: cannot write {path}: {error.strerror}") from error
+def check_count(count: object) -> None:
+    limits.check_whole("N, the number of requests,", count, 1, limits.MAX_SEQUENCES)
 
 
-def option(default: Any, text: str, check: limits.Check | None = None, **how: Any) -> Any:
-    """A field that is also a flag. `how` goes to argparse, and a callable default is a factory.
-
-    `name` in it replaces the flag's name; without dashes it makes the argument positional.
-    """
-    metadata = {"check": check, "argument": {"help": text, **how}}
-    if callable(default):
-        return field(default_factory=default, metadata=metadata)
-    return field(default=default, metadata=metadata)
-
-
-def whole(default: int | None, text: str, least: int = 1, most: int | None = None) -> Any:
-    check = partial(limits.check_whole, least=least, most=most)
-    return option(default, text, check, type=int, metavar="N")
-
-
-def real(default: float | None, text: str, check: limits.Check, metavar: str = "X") -> Any:
-    return option(default, text, check, type=float, metavar=metavar)
-
-
-def _size(text: str) -> int:
-    try:
-        return parse_size(text)
-    except BadInput as error:  # argparse shows the message of no other exception
-        raise ArgumentTypeError(str(error)) from error
-
-
-def size(text: str) -> Any:
-    return option(None, text, partial(limits.check_whole, least=1), type=_size, metavar="SIZE")
-
-
-def several(text: str, check: limits.Check | None = None, **how: Any) -> Any:
-    return option(list, text, check, action="extend", nargs="+", **how)
-
-
-def repeatable(text: str, check: limits.Check | None = None) -> Any:
-    return option(list, f"{text}; repeatable", check, action="append", metavar="TEXT")
-
-
-def one_of(default: str | None, text: str, *choices: str) -> Any:
-    def check(name: str, value: object) -> None:
-        if value not in choices:
-            raise BadInput(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-    return option(default, text, check, choices=choices)
-
-
-def switch(text: str) -> Any:
-    return option(False, text, action="store_true")
-
-
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """docs/reference.md describes each. None means that the model or the machine decides."""
 
-    count: int | None = option(
-        None,
-        "requests, all submitted at once (default: 4, or one for each --prompt)",
-        lambda _, n: limits.check_whole("N, the number of requests,", n, 1, limits.MAX_SEQUENCES),
-        name="count",
-        type=int,
-        nargs="?",
-        metavar="N",
-    )
-    model: str = option(
-        default_model,
-        f"Hugging Face name or folder (default: ./{LOCAL_MODEL} if there, else {SMALL_MODEL})",
-        metavar="NAME",
-    )
-    prompts: str | None = option(
-        None, "JSON, JSON Lines, CSV or text; - is stdin (default: shipped ones)", metavar="FILE"
-    )
-    prompt: list[str] = repeatable("one request")
-    max_new_tokens: int = whole(256, "for requests that give no max_tokens (default: 256)")
-    max_seq_len: int | None = whole(None, "prompt plus answer (default: at most 8192)", 2)
-    kv_memory: int | None = size("the cache's budget (default: 3GB; on a GPU what is free)")
-    device: str = option("auto", "cpu, cuda or cuda:N (default: CUDA if there is a GPU)")
-    dtype: str = one_of(
-        "auto", "default: float32; bfloat16 on a GPU", "auto", "float32", "float16", "bfloat16"
-    )
-    attention: str = one_of("auto", "the kernel (default: the fastest)", "auto", *KERNELS)
-    temperature: float = real(0.0, "default: 0, which is greedy", limits.check_temperature, "T")
-    top_p: float = real(1.0, "sample from the likeliest that add up to P", limits.check_top_p, "P")
-    seed: int = option(0, "default: 0", type=int, metavar="N")
-    ignore_eos: bool = switch("always produce the full number of tokens")
-    json: bool = switch("print one JSON object and nothing else")
-    # The paged script.
-    block_size: int | None = whole(
-        None, "tokens in a block (default: 16; 256 with flash-attn)", 1, limits.MAX_BLOCK_SIZE
-    )
-    num_blocks: int | None = whole(None, "instead of --kv-memory", 1, limits.MAX_BLOCKS)
-    max_running: int = whole(limits.MAX_SEQUENCES, "most sequences at once (default: no limit)")
-    max_batch_tokens: int = whole(1024, "most tokens computed in one step (default: 1024)")
-    samples: int = whole(1, "answers for each request (default: 1)", 1, limits.MAX_SAMPLES)
-    prefix_cache: bool = option(
-        True, "do not share prompts' beginnings", name="--no-prefix-cache", action="store_false"
-    )
-    # The lessons.
-    width: int = whole(4, "beams for each request (default: 4)", 1, limits.MAX_SAMPLES)
-    length_penalty: float = real(
-        1.0, "score = log-probability / length ** X (default: 1)", limits.between(-10, 10)
-    )
-    to: str = one_of("ram", "where preempted blocks go (default: ram)", "ram", "disk")
-    swap_blocks: int | None = whole(None, "default: as many as the pool", 0, limits.MAX_BLOCKS)
-    out: str | None = option(None, "default: replay.html", check_writable, metavar="FILE.html")
-    plot: str | None = option(None, "also draw the figure", check_writable, metavar="FILE.png")
-    include: list[str] = several("more columns", choices=INCLUDABLE)
-    preset: str | None = one_of(None, "default: opt-13b", "opt-13b", "llama3-8b-24gb")
-    lengths: str | None = option(None, "a trace (default: ShareGPT's lengths)", metavar="FILE")
-    given: frozenset[str] = frozenset()  # the options named on the command line
-    # Last, as the fields above may be given by position.
-    prompt_field: str | None = option(None, "the key or column with the prompt", metavar="NAME")
-    top_k: int = whole(0, "sample from the N likeliest tokens (default: 0, which is all)", -1)
-    stop: list[str] = repeatable("end an answer at this text", limits.check_stop)
-    compile: bool = switch("run `forward` through torch.compile (CPU; needs a C++ compiler)")
-    show: int | None = whole(None, "print only the first N answers (default: all)", 0)
+    # The requests.
+    count: int | None = None
+    prompts: str | None = None  # a file
+    prompt_field: str | None = None
+    prompt: Sequence[str] = ()  # the texts themselves, in place of a file
+    max_new_tokens: int = 256
+    ignore_eos: bool = False
+
+    # The model, and its memory.
+    model: str = field(default_factory=default_model)
+    device: str = "auto"
+    dtype: str = "auto"
+    quantization: str | None = None
+    attention: str = "auto"
+    compile: bool = False
+    max_seq_len: int | None = None
+    kv_memory: int | None = None  # bytes
+    gpu_memory_utilization: float | None = None  # the share of a GPU for weights and cache
+
+    # Sampling.
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+    stop: Sequence[str] = ()
+    samples: int = 1
+
+    # The pool of blocks, and the scheduler.
+    block_size: int | None = None
+    num_blocks: int | None = None
+    max_running: int = limits.MAX_SEQUENCES
+    max_batch_tokens: int = 1024
+    prefix_cache: bool = True
+
+    # The printout.
+    json: bool = False
+    show: int | None = None
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            value, check = getattr(self, each.name), each.metadata.get("check")
-            if check and value is not None:
-                for item in value if each.default_factory is list else [value]:
-                    check(flag(each.name), item)
-        if not set(self.include) <= set(INCLUDABLE):
-            raise BadInput(f"--include takes {' and '.join(INCLUDABLE)}, not {self.include!r}")
-        if self.num_requests * self.samples > limits.MAX_SEQUENCES:
-            raise BadInput(f"N times --samples may be at most {limits.MAX_SEQUENCES:,}")
-        if len(self.stop) > limits.MAX_STOP_STRINGS:
-            raise BadInput(f"{flag('stop')} takes at most {limits.MAX_STOP_STRINGS} strings")
-        for one, other in _EXCLUSIVE:
-            if getattr(self, one) and getattr(self, other) is not None:
-                raise BadInput(f"give either {flag(one)} or {flag(other)}, not both")
-        inputs = (self.prompts or default_prompts(), self.lengths)
-        for name in ("out", "plot"):
-            if any(_same_file(getattr(self, name), path) for path in inputs):
-                raise BadInput(f"{flag(name)} {getattr(self, name)} would overwrite an input file")
+        self._check_sampling()
+        self._check_requests()
+        self._check_model()
+        self._check_pool()
+        if self.show is not None:
+            limits.check_whole("--show", self.show, 0)
 
     @property
     def num_requests(self) -> int:
-        return self.count or len(self.prompt) or 4
+        return self.count or len(self.prompt) or DEFAULT_REQUESTS
 
     @property
     def sampling(self) -> SamplingParams:
@@ -197,11 +105,42 @@ class Options:
             stop=self.stop,
         )
 
+    def _check_sampling(self) -> None:
+        limits.check_temperature("--temperature", self.temperature)
+        limits.check_whole("--top-k", self.top_k, -1)
+        limits.check_fraction("--top-p", self.top_p)
+        limits.check_stop_strings("--stop", tuple(self.stop))
+        limits.check_whole("--samples", self.samples, 1, limits.MAX_SAMPLES)
 
-def _same_file(output: str | None, source: str | None) -> bool:
-    """Under any name or link, and also where the shell has opened it as standard input."""
-    try:
-        opened = 0 if source == "-" else source or ""
-        return os.path.samestat(os.stat(output or ""), os.stat(opened))
-    except OSError:  # also for an option that is not given
-        return False
+    def _check_requests(self) -> None:
+        if self.count is not None:
+            check_count(self.count)
+        limits.check_whole("--max-new-tokens", self.max_new_tokens, 1)
+        if self.num_requests * self.samples > limits.MAX_SEQUENCES:
+            raise BadInput(f"N times --samples may be at most {limits.MAX_SEQUENCES:,}")
+        if self.prompt and self.prompts is not None:
+            raise BadInput("give either --prompt or --prompts, not both")
+        if self.prompt and self.prompt_field is not None:
+            raise BadInput("give either --prompt or --prompt-field, not both")
+
+    def _check_model(self) -> None:
+        limits.check_one_of("--dtype", self.dtype, DTYPES)
+        limits.check_one_of("--attention", self.attention, ("auto", *KERNELS))
+        if self.quantization is not None:
+            limits.check_one_of("--quantization", self.quantization, QUANTIZATIONS)
+        if self.max_seq_len is not None:
+            limits.check_whole("--max-seq-len", self.max_seq_len, 2)
+        if self.kv_memory is not None:
+            limits.check_whole("--kv-memory", self.kv_memory, 1)
+        if self.gpu_memory_utilization is not None:
+            limits.check_fraction("gpu_memory_utilization", self.gpu_memory_utilization)
+
+    def _check_pool(self) -> None:
+        if self.block_size is not None:
+            limits.check_whole("--block-size", self.block_size, 1, limits.MAX_BLOCK_SIZE)
+        if self.num_blocks is not None:
+            limits.check_whole("--num-blocks", self.num_blocks, 1, limits.MAX_BLOCKS)
+        if self.kv_memory and self.num_blocks:
+            raise BadInput("give either --kv-memory or --num-blocks, not both")
+        limits.check_whole("--max-running", self.max_running, 1)
+        limits.check_whole("--max-batch-tokens", self.max_batch_tokens, 1)

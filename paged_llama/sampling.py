@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paged_llama.base.errors import BadInput, flag
+from paged_llama.base.errors import BadInput
 from paged_llama.request import Request
 
 _ROWS = 32  # sampled together, which bounds the memory
@@ -36,7 +36,7 @@ def likeliest(logits: Tensor) -> list[int]:
 def not_finite() -> BadInput:
     return BadInput(
         "the model gave logits that are not finite: its weights or config are damaged, "
-        f"or they overflow in this {flag('dtype')}"
+        "or they overflow in this --dtype"
     )
 
 

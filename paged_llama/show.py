@@ -1,36 +1,54 @@
-"""How the paged script's objects print at a Python prompt."""
+"""How the paged script's sequences and pools print at a Python prompt."""
 
+from collections.abc import Collection, Iterable
+from enum import Enum
 from itertools import islice
-from typing import Any
 
-_SHOWN = 16  # block numbers in a list
-
-
-def _listed(items: Any, brackets: str = "[]") -> str:
-    first = [str(item) for item in islice(items, _SHOWN + 1)]
-    return brackets[0] + ", ".join(first[:_SHOWN] + ["..."] * (len(first) > _SHOWN)) + brackets[1]
-
-
-def sequence(seq: Any) -> str:
-    return (
-        f"<{type(seq).__name__} {seq.status.name.lower()}: {seq.num_computed} of "
-        f"{len(seq.tokens)} tokens computed, block table {_listed(seq.block_table)}>"
-    )
-
-
-def pool(blocks: Any) -> str:
-    text = f"{blocks.num_blocks} blocks of {blocks.block_size} slots, "
-    text += f"{len(blocks.free)} free: {_listed(blocks.free)}"
-    if hasattr(blocks, "ref_count"):
-        counts = (f"{block}: {count}" for block, count in enumerate(blocks.ref_count) if count)
-        text += f", ref counts {_listed(counts, '{}')}, {len(blocks.hash_of)} in the prefix cache"
-    name = next(kind.__name__ for kind in type(blocks).__mro__ if kind.__name__[0] != "_")
-    return f"<{name}: {text}>"
+MOST_SHOWN = 16  # items of a list
 
 
 class AsSequence:
-    __repr__ = sequence
+    """The base class of the script's `Sequence`, which sets these attributes."""
+
+    status: Enum
+    tokens: list[int]
+    num_computed: int
+    block_table: list[int]
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} {self.status.name.lower()}: {self.num_computed} of "
+            f"{len(self.tokens)} tokens computed, block table [{_first_few(self.block_table)}]>"
+        )
 
 
 class AsPool:
-    __repr__ = pool
+    """The base class of the script's `BlockPool`, which sets these attributes."""
+
+    num_blocks: int
+    block_size: int
+    free: Collection[int]
+    # Only a `BlockManager` has these two.
+    ref_count: list[int]
+    hash_of: dict[int, bytes]
+
+    def __repr__(self) -> str:
+        text = f"{self.num_blocks} blocks of {self.block_size} slots"
+        text += f", {len(self.free)} free: [{_first_few(self.free)}]"
+        if hasattr(self, "ref_count"):
+            in_use = (f"{block}: {count}" for block, count in enumerate(self.ref_count) if count)
+            text += ", ref counts {" + _first_few(in_use) + "}"
+            text += f", {len(self.hash_of)} in the prefix cache"
+        return f"<{type(self).__name__}: {text}>"
+
+
+def _first_few(items: Iterable[object]) -> str:
+    shown = [str(item) for item in islice(items, MOST_SHOWN + 1)]
+    if len(shown) > MOST_SHOWN:
+        shown[-1] = "..."
+    return ", ".join(shown)
+
+
+# The files in version 1 of a lab folder assign these to their classes' __repr__.
+sequence = AsSequence.__repr__
+pool = AsPool.__repr__

@@ -16,9 +16,10 @@ from paged_llama.base.errors import BadInput, keywords
 from paged_llama.model.tokenizer import Tokenizer
 from paged_llama.model.workload import RequestMaker, Text
 from paged_llama.paged import Sequence, Status
-from paged_llama.request import Logprob, Logprobs, Request, SamplingParams
+from paged_llama.request import Logprob, Logprobs, Request
 from paged_llama.run import Run
 from paged_llama.sampling import not_finite
+from paged_llama.sampling_params import SamplingParams
 
 # The settings that the Python API knows by vLLM's names.
 KEYWORDS = {

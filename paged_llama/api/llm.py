@@ -12,11 +12,12 @@ from paged_llama.api import inputs
 from paged_llama.api.engine import KEYWORDS, Engine, Gain
 from paged_llama.api.inputs import Input
 from paged_llama.base import limits
-from paged_llama.base.errors import BadInput, keywords, parse_size
+from paged_llama.base.errors import BadInput, keywords
+from paged_llama.base.units import parse_size
 from paged_llama.options import Options, default_model
 from paged_llama.request import Logprobs, Request
-from paged_llama.request import SamplingParams as SamplingParams
 from paged_llama.run import prepare
+from paged_llama.sampling_params import SamplingParams as SamplingParams
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None

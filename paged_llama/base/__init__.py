@@ -1,1 +1,1 @@
-"""What every layer uses: errors and the wording of messages, limits and checks of values."""
+"""What every layer uses: errors, limits, units and terminal output."""

@@ -1,12 +1,11 @@
 """Bounds far above real use, so that a mistyped number is refused before it fills the memory.
 
-With them are the checks of a setting's value. Each is given its name as the caller spelled it.
+Each check takes the setting's name as the user spelled it, such as `top_p` or `--top-p`, and
+raises BadInput.
 """
 
 import math
-from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any
 
 from paged_llama.base.errors import BadInput
 
@@ -22,34 +21,53 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1_000
 MAX_LOGPROBS = 20
 
-Check = Callable[[str, Any], None]  # raises BadInput
+
+def refusal(name: str, wanted: str, value: object) -> BadInput:
+    field = name.removeprefix("--").replace("-", "_")
+    return BadInput(f"{name} must be {wanted}, not {value!r:.80}", field=field)
+
+
+def _as_float(value: object) -> float:
+    """NaN for anything that is not a number. NaN fails every comparison, and so every check."""
+    if not isinstance(value, Real):
+        return math.nan
+    try:
+        return float(value)
+    except OverflowError:
+        return math.nan
 
 
 def check_whole(name: str, value: object, least: int, most: int | None = None) -> None:
-    whole = isinstance(value, Integral) and not isinstance(value, bool)
-    if not (whole and least <= value <= (most or math.inf)):  # type: ignore[operator]
-        wanted = f"from {least} to {most:,}" if most else f"of at least {least}"
-        raise BadInput(f"{name} must be a whole number {wanted}, not {value!r}")
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if is_whole and least <= _as_float(value) <= (most or math.inf):
+        return
+    bounds = f"from {least} to {most:,}" if most else f"of at least {least}"
+    raise refusal(name, f"a whole number {bounds}", value)
 
 
-def within(wanted: str, valid: Callable[[Any], bool]) -> Check:
-    """A check of a real number. NaN fails every comparison, and so every such check."""
-
-    def check(name: str, value: object) -> None:
-        if not (isinstance(value, Real) and valid(value)):
-            raise BadInput(f"{name} must be {wanted}, not {value!r}")
-
-    return check
+def check_between(name: str, value: object, least: float, most: float) -> None:
+    if not least <= _as_float(value) <= most:
+        raise refusal(name, f"from {least} to {most}", value)
 
 
-def between(least: float, most: float) -> Check:
-    return within(f"from {least} to {most}", lambda x: least <= x <= most)
+def check_fraction(name: str, value: object) -> None:
+    if not 0 < _as_float(value) <= 1:
+        raise refusal(name, "above 0 and at most 1", value)
 
 
-check_temperature = within("0 (greedy) or more", lambda x: 0 <= x < math.inf)
-check_top_p = within("above 0 and at most 1", lambda x: 0 < x <= 1)
+def check_temperature(name: str, value: object) -> None:
+    if not 0 <= _as_float(value) < math.inf:
+        raise refusal(name, "0 (greedy) or more", value)
 
 
-def check_stop(name: str, text: object) -> None:
-    if not (isinstance(text, str) and 0 < len(text) <= MAX_STOP_CHARS):
-        raise BadInput(f"{name} takes text of 1 to {MAX_STOP_CHARS:,} characters")
+def check_one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise refusal(name, f"one of {', '.join(choices)}", value)
+
+
+def check_stop_strings(name: str, texts: tuple[object, ...]) -> None:
+    if len(texts) > MAX_STOP_STRINGS:
+        raise BadInput(f"{name} takes at most {MAX_STOP_STRINGS} strings", field="stop")
+    for text in texts:
+        if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_CHARS:
+            raise BadInput(f"{name} takes text of 1 to {MAX_STOP_CHARS:,} characters", field="stop")

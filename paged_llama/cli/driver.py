@@ -1,4 +1,4 @@
-"""Stepping a decoder to its end, with a clock and a progress bar, and reporting what came of it."""
+"""Stepping a decoder to its end, with a clock and a progress bar, and printing what came of it."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,87 +6,116 @@ from collections.abc import Callable, Iterator
 import torch
 from tqdm import tqdm
 
-from paged_llama.base.errors import OutOfMemory, first_line, flag
+from paged_llama import kernels
+from paged_llama.base.errors import OutOfMemory, first_line
 from paged_llama.cli import report, signals
 from paged_llama.run import Run
 
-# Sets up a cache for the run's requests, and returns a loop that pauses after every step.
+# A script's `generate`. It allocates a cache, and returns a loop that yields after every step.
 Generate = Callable[[Run], Iterator[object]]
-_END = object()
-
-
-def _warm_up(run: Run) -> None:
-    if run.device.type == "cuda":
-        from paged_llama.paged import forward
-
-        run.warm_up(forward)
-    else:
-        run.warm_up()
-    signals.unwind()
-
-
-def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
-    """generate(run), on the run's clock. Loading and the caller's time do not count."""
-    try:
-        signals.unwind()
-        # A cache over its budget fails before the weights load. With no budget, it gets what
-        # they leave, so they go first.
-        if not run.kv_memory_binds:
-            _warm_up(run)
-        with run.clock.running():
-            steps = iter(generate(run))
-        if run.kv_memory_binds:
-            _warm_up(run)
-        while True:
-            with run.clock.running(), run.stepping():
-                step = next(steps, _END)
-            if step is _END:
-                return
-            run.stats.seconds = run.clock.seconds
-            yield step
-            signals.unwind()
-    except torch.OutOfMemoryError as error:
-        raise OutOfMemory(f"try a smaller {flag('kv_memory')} ({first_line(error)})") from error
-
-
-def with_progress(run: Run, generate: Generate, name: str = "") -> Iterator[object]:
-    """The timed steps, under a bar that appears only on a terminal, and only after 1 s."""
-    total, shown = len(run.requests), 0.0
-    layout = f"{name} {{bar:30}} {{n}}/{{total}} answered{{postfix}} [{{elapsed}}]".lstrip()
-    with tqdm(
-        total=total, bar_format=layout, delay=1, miniters=0, leave=False, disable=None
-    ) as bar:
-        for step in timed_steps(run, generate):
-            if not bar.disable and time.monotonic() - shown > 0.2:
-                done = sum(bool(request.finished or request.error) for request in run.requests)
-                status = f"step {run.stats.steps}, {run.stats.running} running"
-                bar.set_postfix_str(status, refresh=False)
-                bar.update(done - bar.n)
-                shown = time.monotonic()
-            yield step
-
-
-def drive(run: Run, generate: Generate, progress: bool = True) -> None:
-    """Answer all the run's requests."""
-    for _ in (with_progress if progress else timed_steps)(run, generate):
-        pass
+PROGRESS_INTERVAL = 0.2  # seconds
 
 
 def answer(run: Run, generate: Generate, progress: bool = True) -> int:
-    """Drive and print. However the run ends, the finished answers are printed first."""
+    """Answer the requests, print the results, and return the exit status.
+
+    However the run ends, the answers that have finished are printed.
+    """
     if not run.options.json:
         print(report.header(run), flush=True)
     try:
         drive(run, generate, progress)
-    except BrokenPipeError:
+    except BrokenPipeError:  # nobody is reading any more
         raise
-    except BaseException as failure:  # also a mistake in an edited script
-        reason = "interrupted" if isinstance(failure, KeyboardInterrupt) else first_line(failure)
-        for request in run.requests:
-            if not request.finished and (request.outputs or run.options.json):
-                request.error = request.error or reason
+    except BaseException as failure:  # Ctrl-C, no memory, or a mistake in an edited script
+        _mark_unfinished(run, failure)
         if run.options.json or run.stats.steps:
             report.show(run)
         raise
     report.show(run)
-    return int(any(request.error for request in run.requests))
+    any_refused = any(request.error for request in run.requests)
+    return 1 if any_refused else 0
+
+
+def _mark_unfinished(run: Run, failure: BaseException) -> None:
+    """The JSON gives every unfinished request the cause. The printout only those half done."""
+    cause = "interrupted" if isinstance(failure, KeyboardInterrupt) else first_line(failure)
+    for request in run.requests:
+        if request.finished or request.error:
+            continue
+        if run.options.json or request.outputs:
+            request.error = cause
+
+
+def drive(run: Run, generate: Generate, progress: bool = True) -> None:
+    """Answer all the run's requests, and print no results."""
+    steps = with_progress(run, generate) if progress else timed_steps(run, generate)
+    for _ in steps:
+        pass
+
+
+def with_progress(run: Run, generate: Generate, name: str = "") -> Iterator[object]:
+    """`timed_steps` under a progress bar, which appears only on a terminal, and only after 1 s."""
+    layout = "{desc}{bar:30} {n}/{total} answered{postfix} [{elapsed}]"
+    last_drawn = 0.0
+    with tqdm(
+        desc=f"{name} " if name else "",
+        total=len(run.requests),
+        bar_format=layout,
+        delay=1,
+        miniters=0,
+        leave=False,
+        disable=None,
+    ) as bar:
+        for step in timed_steps(run, generate):
+            if not bar.disable and time.monotonic() - last_drawn > PROGRESS_INTERVAL:
+                done = sum(1 for request in run.requests if request.finished or request.error)
+                status = f"step {run.stats.steps}, {run.stats.running} running"
+                bar.set_postfix_str(status, refresh=False)
+                bar.update(done - bar.n)
+                last_drawn = time.monotonic()
+            yield step
+
+
+def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
+    """The steps of generate(run). Their time, and not the caller's, goes into run.stats.seconds."""
+    try:
+        signals.unwind()
+        steps = _start(run, generate)
+        while True:
+            began = time.perf_counter()
+            try:
+                with kernels.stepping():
+                    step = next(steps)
+            except StopIteration:
+                return
+            seconds = time.perf_counter() - began
+            run.stats.seconds += seconds
+            yield step
+            signals.unwind()
+    except torch.OutOfMemoryError as error:
+        raise OutOfMemory(f"try a smaller --kv-memory ({first_line(error)})") from error
+
+
+def _start(run: Run, generate: Generate) -> Iterator[object]:
+    """Allocate the cache and load the weights.
+
+    The cache comes first, so that one over its budget is refused without a wait. On a GPU with no
+    budget it comes second, as it is to get what the weights leave.
+    """
+    if run.kv_memory_is_estimate:
+        _warm_up(run)
+        steps = iter(generate(run))
+    else:
+        steps = iter(generate(run))
+        _warm_up(run)
+    signals.unwind()
+    return steps
+
+
+def _warm_up(run: Run) -> None:
+    run.loader.load()
+    if run.device.type == "cuda":
+        from paged_llama.paged import forward  # which is the same in both scripts
+
+        run.loader.warm_up(forward)

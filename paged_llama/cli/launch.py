@@ -24,7 +24,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-from paged_llama.base.errors import BadInput, first_line, tell
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.base.terminal import tell
 from paged_llama.cli import signals
 from paged_llama.model import machine
 

@@ -1,8 +1,9 @@
 """Ctrl-C, `kill` and a closed terminal all end a command in the same way.
 
-Python turns a signal into an exception wherever the program happens to be, and libraries that are
-being imported or are compiling swallow it or report it as a fault of their own. So a command just
-exits until it has work to save. From then on it unwinds, and prints the finished answers.
+Python turns Ctrl-C into an exception wherever the program happens to be. That is wrong twice.
+A library that is being imported or is compiling may swallow the exception, or report it as a
+fault of its own. And a printout that it cuts short loses finished answers. So what a signal does
+depends on how far the command has come, which is its `Mode`.
 """
 
 import os
@@ -10,67 +11,86 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from enum import Enum, auto
 
-from paged_llama.base.errors import tell
+from paged_llama.base.terminal import tell
 
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
-_mode: Literal["exit", "unwind", "defer"] = "unwind"
-_received = 0
+# Windows has no SIGHUP.
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
+
+class Mode(Enum):
+    EXIT = auto()  # while starting: there is nothing to save, so end the process at once
+    UNWIND = auto()  # while generating: raise KeyboardInterrupt, so that the answers are printed
+    DEFER = auto()  # while writing results: finish first
+
+
+_mode = Mode.UNWIND
+_received: int | None = None  # the number of the latest signal
 
 
 def _handle(number: int, frame: object) -> None:
     global _received
-    again, _received = _received, number
-    if _mode == "exit":
+    is_second = _received is not None
+    _received = number
+    if _mode is Mode.EXIT:
         tell("interrupted")
         os._exit(status())
-    if _mode == "unwind" or again:
+    if _mode is Mode.UNWIND or is_second:
         raise KeyboardInterrupt
 
 
 def status() -> int:
-    """As a shell reports it: 130 for Ctrl-C, and 143 for SIGTERM."""
+    """The exit status, as a shell reports it: 130 for Ctrl-C, and 143 for SIGTERM."""
     return 128 + (_received or signal.SIGINT)
 
 
-def install(at_once: bool) -> dict[signal.Signals, Any]:
-    """Returns the handlers that were there. A signal that is ignored, as by nohup, stays so."""
+def install(at_once: bool) -> None:
+    """Handle the signals from now on. With `at_once`, begin in the mode EXIT."""
     global _mode, _received
-    _mode, _received = "exit" if at_once else "unwind", 0
-    ours = threading.current_thread() is threading.main_thread()
-    wanted = [n for n in _SIGNALS if ours and signal.getsignal(n) is not signal.SIG_IGN]
-    return {number: signal.signal(number, _handle) for number in wanted}
+    _mode = Mode.EXIT if at_once else Mode.UNWIND
+    _received = None
+    if threading.current_thread() is not threading.main_thread():
+        return  # only the main thread may set handlers
+    for number in _SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which must last
+            signal.signal(number, _handle)
 
 
 @contextmanager
 def handled(at_once: bool) -> Iterator[None]:
+    """`install`, and afterwards put the earlier handlers back."""
     global _mode, _received
-    before = install(at_once)
+    earlier = {number: signal.getsignal(number) for number in _SIGNALS}
+    install(at_once)
     try:
         yield
     finally:
-        _mode, _received = "exit", 0
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        _mode = Mode.EXIT
+        _received = None
+        for number, handler in earlier.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def unwind() -> None:
     """From now on a signal raises KeyboardInterrupt. So does one that a library has swallowed."""
     global _mode
-    _mode = "unwind"
+    _mode = Mode.UNWIND
     if _received:
         raise KeyboardInterrupt
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Finish writing first. Only a second signal cuts that short."""
+    """Finish this block before acting on a signal. Only a second signal cuts it short."""
     global _mode
-    before, _mode, earlier = _mode, "defer", _received
+    earlier_mode = _mode
+    received_earlier = _received
+    _mode = Mode.DEFER
     try:
         yield
     finally:
-        _mode = before
-    if _received and not earlier:
+        _mode = earlier_mode
+    if _received and not received_earlier:
         raise KeyboardInterrupt

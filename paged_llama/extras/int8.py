@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from paged_llama import kernels, paged
-from paged_llama.base.errors import BadInput, note
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note
 from paged_llama.cli import driver
 from paged_llama.kernels import cpu
 from paged_llama.model.config import Config

@@ -27,13 +27,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paged_llama import paged
-from paged_llama.base.errors import BadInput, format_size
+from paged_llama.base.errors import BadInput
+from paged_llama.base.units import format_size
+from paged_llama.budget import kv_bytes_per_token
 from paged_llama.cli import driver, launch
 from paged_llama.cli.arguments import ParallelOptions
 from paged_llama.model import Model, build_model
 from paged_llama.model.checkpoint import Read
 from paged_llama.model.config import Config
-from paged_llama.model.machine import kv_bytes_per_token
 from paged_llama.run import Run, prepare
 
 

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from paged_llama import paged
-from paged_llama.base.errors import first_line, note
+from paged_llama.base.errors import first_line
+from paged_llama.base.terminal import note
 from paged_llama.cli import driver
 from paged_llama.options import Options
 from paged_llama.paged import Sequence, Work

@@ -21,7 +21,8 @@ import numpy as np
 import torch
 
 from paged_llama import naive
-from paged_llama.base.errors import BadInput, OutOfMemory, format_size
+from paged_llama.base.errors import BadInput, OutOfMemory
+from paged_llama.base.units import format_size
 from paged_llama.cli import driver
 from paged_llama.options import Options
 from paged_llama.request import Request

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from paged_llama import kernels
-from paged_llama.base.errors import BadInput, first_line, flag, note
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.base.terminal import note
 from paged_llama.kernels import BACKENDS, cpu
 
 LENGTHS = [300, 40, 530, 257]
@@ -32,7 +33,7 @@ def choose(
     """
     if asked != "auto":
         if reason := _objection(asked, device, dtype, block_size, config):
-            raise BadInput(f"{flag('attention')} {asked}: {reason}")
+            raise BadInput(f"--attention {asked}: {reason}")
         return asked
     if device.type == "cpu" and dtype != torch.float16 and not cpu.ready(dtype):
         return "torch"  # `ready` has said why
@@ -59,7 +60,7 @@ def _objection(
     if reason := backend.cannot_run(device, dtype):
         return reason
     if block_size and block_size % backend.block_multiple:
-        wanted = f"a {flag('block_size')} that is a multiple of {backend.block_multiple}"
+        wanted = f"a --block-size that is a multiple of {backend.block_multiple}"
         return f"{backend.title} needs {wanted}, not {block_size}"
     try:
         importlib.import_module(backend.module)
@@ -106,7 +107,7 @@ def disagrees(name: str, config: Any, device: torch.device, dtype: torch.dtype) 
         q, (k, v), tables = q.to(device), pools.to(device), tables.to(device)
         if block_size == row:
             slab = q[:, None], k, v, tables[:, 0], kernels.int32(LENGTHS, device)
-            out = kernels.slab_attention(name, _flash_slab)(*slab)[:, 0]
+            out = kernels.slab_attention(name, _flash_slab, _flash_slab)(*slab)[:, 0]
         else:
             batch = SimpleNamespace(block_tables=tables, max_q=max(new))
             batch.cu_seqlens_q = kernels.int32([0, *accumulate(new)], device)

@@ -12,7 +12,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from paged_llama.base.errors import BadInput, OutOfMemory, first_line, note
+from paged_llama.base.errors import BadInput, OutOfMemory, first_line
+from paged_llama.base.terminal import note
 from paged_llama.model.config import Config, is_meta
 from paged_llama.model.hub import weight_files
 

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paged_llama.base.errors import BadInput, first_line, flag, note
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.base.terminal import note
 from paged_llama.model.weights import Attend, Model, QwenQKV
 
 # An operator takes only tensors and numbers, so it finds its matrix and its cache in here.
@@ -55,7 +56,7 @@ class CompiledForward:
                 self(model, ids, positions, last, lambda layer, q, k, v: q.clone())
             except RuntimeError as error:  # most often, there is no C++ compiler
                 reason = first_line(getattr(error, "inner_exception", error))
-                raise BadInput(f"{flag('compile')} failed: {reason}") from error
+                raise BadInput(f"--compile failed: {reason}") from error
 
     def _operator(self, matrix: Any) -> Any:
         if isinstance(matrix, QwenQKV):

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from paged_llama.base.errors import BadInput, first_line, note
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.base.terminal import note
 
 QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json")
 _QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}

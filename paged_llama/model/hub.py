@@ -12,7 +12,8 @@ from pathlib import Path
 
 import huggingface_hub
 
-from paged_llama.base.errors import BadInput, first_line, flag, note
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.base.terminal import note
 from paged_llama.model.config import is_meta, read_json
 
 # Many repositories hold both formats. Meta's is fetched only where it is the only one.
@@ -27,13 +28,13 @@ def find_config(name: str) -> Path:
     if os.path.isfile(path):
         if path.name in _CONFIGS:
             return path.parent
-        raise BadInput(f"{flag('model')} {name} is a file not called config.json: give its folder")
+        raise BadInput(f"--model {name} is a file not called config.json: give its folder")
     if _is_local(name):
         if folder := _best([path / file for file in _CONFIGS]):
             return folder
         raise BadInput(f"{name} holds no model: it has neither config.json nor params.json")
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise BadInput(f"{flag('model')} {name}: there is no such folder")
+        raise BadInput(f"--model {name}: there is no such folder")
     with suppress(ValueError):  # not a valid name; the download will say so
         cached = [huggingface_hub.try_to_load_from_cache(name, file) for file in _CONFIGS]
         if folder := _best([Path(path) for path in cached if isinstance(path, str)]):

@@ -17,10 +17,11 @@ import tokenizers
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from paged_llama.base.errors import BadInput, first_line, note
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.base.terminal import note
 from paged_llama.model.checkpoint import refuse_lfs_pointer
 from paged_llama.model.config import is_meta, read_json
-from paged_llama.request import AnswerText
+from paged_llama.text import AnswerText
 
 _ENDINGS = ("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>")
 _TOKENIZERS_1 = hasattr(tokenizers.Tokenizer, "compile")  # 1.0 changed the interface

@@ -72,16 +72,20 @@ def rope_frequencies(config: Config) -> Tensor:
 
 
 def build_model(
-    config: Config, reader: Callable[[], Read], device: torch.device, dtype: torch.dtype
+    config: Config,
+    reader: Callable[[], Read],
+    device: torch.device,
+    dtype: torch.dtype,
+    quantization: str | None = None,
 ) -> Model:
     """Each layer gets a `reader()` of its own, so only one at a time is in memory twice."""
     # The CPU matmul mixes precisions: in bfloat16 it rounds only its inputs, and q, k and v for the
     # cache. The rest stays float32, which is both more accurate and quicker than converting.
-    vectors = torch.float32 if kernels.packs(device, dtype) else dtype
+    vectors = torch.float32 if kernels.uses_cpu_matmul(device, dtype) else dtype
 
     def matrix(*parts: Tensor, wide: bool = True) -> Any:
         weight = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return kernels.linear(weight, device, dtype, wide)
+        return kernels.make_linear(weight, device, dtype, wide, quantization)
 
     def vector(weight: Tensor) -> Tensor:
         return weight.to(device, vectors, copy=True)

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from paged_llama.base import limits
-from paged_llama.base.errors import BadInput, flag, note
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note
 from paged_llama.model.config import Config
 from paged_llama.model.tokenizer import Tokenizer
 from paged_llama.prompts import Prompt
-from paged_llama.request import Request, SamplingParams
+from paged_llama.request import Request
+from paged_llama.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class RequestMaker:
         pieces = range(0, len(text) if len(text) > size else 0, size)
         counts = accumulate(len(self.tokenizer.plain(text[at : at + size])) for at in pieces)
         if any(count > 2 * self.max_seq_len for count in counts):
-            limit = f"{flag('max_seq_len')} {self.max_seq_len:,}"
+            limit = f"--max-seq-len {self.max_seq_len:,}"
             return f"{start} far more than {limit} tokens can hold"
         return None
 

@@ -8,7 +8,8 @@ from itertools import dropwhile, islice
 from numbers import Integral
 from typing import Any
 
-from paged_llama.base.errors import BadInput, flag, note
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note
 from paged_llama.prompts.records import field_name, open_records, trim, whole_number
 
 # The first group that a record has holds its prompt. In a request, the most exact form wins.
@@ -122,7 +123,7 @@ def _choose(fields: dict[str, Any], field: str | None) -> str:
                 return filled[0]
             cause = f"{' or '.join(filled)} could be the prompt"
             break
-    raise BadInput(f"{cause}; choose one with {flag('prompt_field')}")
+    raise BadInput(f"{cause}; choose one with --prompt-field")
 
 
 def _request(record: object) -> dict[str, Any]:

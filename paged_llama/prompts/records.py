@@ -21,8 +21,9 @@ from typing import Any, TextIO
 from charset_normalizer import from_bytes
 
 from paged_llama.base import limits
-from paged_llama.base.errors import BadInput, note
+from paged_llama.base.errors import BadInput
 from paged_llama.base.limits import MAX_NESTING, MAX_RECORD_BYTES, MAX_RECORD_ITEMS
+from paged_llama.base.terminal import note
 
 _CHUNK = 65_536
 _SPACE = "[ \t\n\ufeff]*"  # files joined with `cat` keep their byte-order marks

@@ -10,8 +10,9 @@ from itertools import accumulate, chain, count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from paged_llama.base.errors import BadInput, note
+from paged_llama.base.errors import BadInput
 from paged_llama.base.limits import MAX_SEQUENCES
+from paged_llama.base.terminal import note
 from paged_llama.prompts.records import field_name, open_records, whole_number
 
 SHAREGPT = Path(__file__).parents[1] / "data" / "sharegpt-lengths.csv"

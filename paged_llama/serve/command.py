@@ -14,7 +14,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from paged_llama.api.engine import Engine
-from paged_llama.base.errors import BadInput, first_line, printable, tell
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.base.terminal import printable, tell
 from paged_llama.cli import signals
 from paged_llama.cli.arguments import ServeOptions
 from paged_llama.run import prepare

@@ -10,7 +10,8 @@ from paged_llama.api.engine import Engine
 from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
 from paged_llama.prompts.records import check_limits
-from paged_llama.request import Request, SamplingParams
+from paged_llama.request import Request
+from paged_llama.sampling_params import SamplingParams
 
 MAX_CHOICES = 256  # prompts times n
 MAX_ITEMS = 1024  # biases, stop tokens or messages: each costs time that the whole batch waits for

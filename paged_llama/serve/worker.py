@@ -16,7 +16,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from paged_llama.api.engine import Engine, Gain
-from paged_llama.base.errors import first_line, tell
+from paged_llama.base.errors import first_line
+from paged_llama.base.terminal import tell
 from paged_llama.request import Request
 from paged_llama.serve.protocol import ApiError
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from paged_llama import paged
-from paged_llama.cli.report import counted
+from paged_llama.base.units import counted
 from paged_llama.extras import speculate, window
 from paged_llama.run import Run
 from paged_llama.stats import HOLE

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paged_llama.base.errors import BadInput
-from paged_llama.cli.report import replacing
+from paged_llama.cli.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure as Figure

@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import Any
 
 from paged_llama import paged
-from paged_llama.base.errors import BadInput, flag, note, printable
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note, printable
+from paged_llama.base.units import counted
 from paged_llama.cli import driver, report
 from paged_llama.cli.arguments import ReplayOptions
-from paged_llama.cli.report import counted
 from paged_llama.model import workload
 from paged_llama.model.tokenizer import Tokenizer
-from paged_llama.request import AnswerText
 from paged_llama.run import Run, prepare
+from paged_llama.text import AnswerText
 from paged_llama.tools.observer import Moment, Observer, letters, observe
 
 TEMPLATE = Path(__file__).parent / "page"

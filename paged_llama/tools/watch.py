@@ -18,9 +18,9 @@ from rich.console import Console
 from rich.text import Text
 
 from paged_llama import paged
+from paged_llama.base.units import counted
 from paged_llama.cli import driver, report
 from paged_llama.cli.arguments import WatchOptions
-from paged_llama.cli.report import counted
 from paged_llama.run import Run, prepare
 from paged_llama.tools.observer import Held, Moment, Observer, observe
 

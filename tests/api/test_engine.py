@@ -10,7 +10,7 @@ from support import greedy, outside_model, tokens
 
 from paged_llama import LLM, SamplingParams, paged
 from paged_llama.cli import driver
-from paged_llama.request import AnswerText
+from paged_llama.text import AnswerText
 
 PROMPTS = [tokens(20), tokens(9), tokens(14)]
 

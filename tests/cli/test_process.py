@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 from support import ROOT, assert_one_message, command, greedy, tokens
 
-from paged_llama.cli.report import replacing
+from paged_llama.cli.files import replacing
 from paged_llama.stats import Stats
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses signals, a shell or /dev/full")

@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.gpu import LLAMA_3_8B, TOY
 from paged_llama import LLM, naive, paged
 from paged_llama.base.errors import OutOfMemory
+from paged_llama.budget import left_for_cache
 from paged_llama.kernels import blockwise, choice
 from paged_llama.model.checkpoint import Checkpoint, parameters
 from paged_llama.model.hub import find_model
-from paged_llama.model.machine import left_for_cache
 from paged_llama.model.weights import build_model
 from paged_llama.options import Options
 from paged_llama.run import prepare

@@ -11,11 +11,12 @@ import pytest
 import tokenizers
 from support import META_TOKENIZER, TEMPLATE, command, edit_json, use_outside_packages
 
-from paged_llama.base.errors import BadInput, parse_size
+from paged_llama.base.errors import BadInput
+from paged_llama.base.units import parse_size
 from paged_llama.model import hub
 from paged_llama.model.tokenizer import MetaTokenizer, load_tokenizer
 from paged_llama.options import SMALL_MODEL
-from paged_llama.request import AnswerText
+from paged_llama.text import AnswerText
 
 
 @pytest.fixture(scope="module")

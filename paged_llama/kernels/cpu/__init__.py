@@ -9,7 +9,8 @@ from functools import cache
 
 import torch
 
-from paged_llama.base.errors import first_line, note, note_once
+from paged_llama.base.errors import first_line
+from paged_llama.base.terminal import note, note_once
 from paged_llama.kernels.cpu import threads
 
 

@@ -30,7 +30,7 @@ from numba import types
 from numba.core import caching, cgutils, codegen
 from numba.extending import intrinsic as _intrinsic
 
-from paged_llama.base.errors import note_once
+from paged_llama.base.terminal import note_once
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Pointer: TypeAlias = Any  # to an array's element; unlike a slice, it needs no reference counting

@@ -19,7 +19,9 @@ from typing import Any
 import torch
 
 from paged_llama import paged
-from paged_llama.base.errors import OutOfMemory, format_size, note
+from paged_llama.base.errors import OutOfMemory
+from paged_llama.base.terminal import note
+from paged_llama.base.units import format_size
 from paged_llama.cli import driver, report
 from paged_llama.options import Options
 from paged_llama.run import Run, prepare

@@ -9,7 +9,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from paged_llama.base.errors import BadInput, flag, printable
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import printable
 from paged_llama.cli.arguments import LabOptions
 from paged_llama.tools.lab.contracts import KERNEL, PAGED, Lab
 from paged_llama.tools.lab.grader import Result, grade
@@ -105,11 +106,11 @@ def main(options: LabOptions) -> int:
     path = given if given.suffix == ".py" and not given.is_dir() else given / lab.source.name
     if not options.check:
         if options.json:
-            raise BadInput(f"{flag('json')} goes with {flag('check')}")
+            raise BadInput("--json goes with --check")
         print(printable(write(path, lab)))
         return 0
     if not path.is_file():
-        raise BadInput(f"there is no {path}. Without {flag('check')}, this command writes it")
+        raise BadInput(f"there is no {path}. Without --check, this command writes it")
     results = grade(path, lab)
     as_json = json.dumps({"stages": [result._asdict() for result in results]})
     print(as_json if options.json else printable(summary(path, results, lab)))

@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from paged_llama import cli
-from paged_llama.base.errors import BadInput, flag, note
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note
 from paged_llama.cli import arguments
 from paged_llama.kernels import BACKENDS
 from paged_llama.run import Run
@@ -47,11 +48,11 @@ def main(module: str) -> NoReturn:
         options = arguments.parse_script("paged")
         if why := _first_failure(PAGED):
             if options.samples > 1:
-                raise BadInput(f"{flag('samples')} needs part 3, and {why}")
+                raise BadInput(f"--samples needs part 3, and {why}")
             note(f"running on the plain BlockPool, with no sharing, as {why}")
             generate = partial(_without_sharing, sys.modules[module])
         if options.attention == "auto":
-            note(f"using the fastest kernel; {flag('attention')} torch runs your torch_attention")
+            note("using the fastest kernel; --attention torch runs your torch_attention")
     cli.main("paged", generate)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from paged_llama.base.errors import BadInput, flag
+from paged_llama.base.errors import BadInput
 from paged_llama.base.limits import between, check_whole, within
 from paged_llama.cli.arguments import rates
 from paged_llama.options import Options, one_of, option, real, several, size, switch, whole
@@ -91,16 +91,16 @@ class SimulateOptions(Options):
                     second = _SPELLED.get(other, flag(other))
                     raise BadInput(f"give either {flag(one)} or {second}, not both")
         if "model" in self.given and not self.model:
-            raise BadInput(f"{flag('model')} is empty")
-        card = f"{flag('gpu')} or {flag('gpu_memory')}"
+            raise BadInput("--model is empty")
+        card = "--gpu or --gpu-memory"
         if self.gpus > 1 and not (self.gpu or self.gpu_memory or self.kv_memory):
-            raise BadInput(f"{flag('gpus')} needs {card}, or {flag('kv_memory')}")
+            raise BadInput(f"--gpus needs {card}, or --kv-memory")
         if self.gpu_memory_utilization and not (self.gpu or self.gpu_memory):
-            raise BadInput(f"{flag('gpu_memory_utilization')} needs {card}")
+            raise BadInput(f"--gpu-memory-utilization needs {card}")
         if self.trace_times and self.lengths is None:
-            raise BadInput(f"{flag('trace_times')} needs {flag('lengths')}, a trace with times")
+            raise BadInput("--trace-times needs --lengths, a trace with times")
         if len(self.budgets) > 1 and not (len(self.rate) == 1 or self.trace_times):
-            arrivals = f"one {flag('rate')}, or {flag('trace_times')}"
+            arrivals = "one --rate, or --trace-times"
             raise BadInput(f"to compare several {_SPELLED['budgets']}, give {arrivals}")
 
     @property

@@ -11,8 +11,8 @@ confines the first two to each request's last block, and pays for it with preemp
 
 import json
 
-from paged_llama.base.errors import printable
-from paged_llama.cli.report import deliver, table
+from paged_llama.base.terminal import printable
+from paged_llama.cli.output import deliver, table
 from paged_llama.tools import plots
 from paged_llama.tools.simulate import SimulateOptions, experiment
 from paged_llama.tools.simulate.experiment import Results, Timed

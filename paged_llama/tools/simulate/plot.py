@@ -4,7 +4,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from paged_llama.base.errors import printable
+from paged_llama.base.terminal import printable
 from paged_llama.tools import plots
 from paged_llama.tools.simulate.experiment import Results, Timed
 from paged_llama.tools.simulate.setup import Setup

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from paged_llama.base.errors import BadInput, flag
+from paged_llama.base.errors import BadInput
 from paged_llama.model import config, hub
 from paged_llama.model.config import Config
 
@@ -38,7 +38,7 @@ def find(name: str) -> Config:
             return BUILT_IN[short]
         if re.fullmatch(r"\w[\w. -]*", name):  # no owner, so it is not on Hugging Face
             known = ", ".join(BUILT_IN)
-            raise BadInput(f"{flag('model')} {name} is neither a file, a folder nor one of {known}")
+            raise BadInput(f"--model {name} is neither a file, a folder nor one of {known}")
     folder = hub.find_config(name)
     hub.fetch_extras(name, [folder / file for file in config.QUANTISATION_FILES], insist=False)
     return config.read_config(folder, read_shape)

@@ -2,7 +2,9 @@
 
 import math
 
-from paged_llama.base.errors import BadInput, flag, format_size, note
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note
+from paged_llama.base.units import format_size
 from paged_llama.model import hub, machine
 from paged_llama.model.checkpoint import parameters
 from paged_llama.tools.simulate import CARDS, SimulateOptions
@@ -38,7 +40,7 @@ class Setup:
         self.working["Slots"] = f"{cache} / {slot:,} bytes = {self.slots:,}"
         if not self.blocks:
             raise BadInput(
-                f"{flag('block_size')} {self.block_size:,} is more than the pool's {self.slots:,} "
+                f"--block-size {self.block_size:,} is more than the pool's {self.slots:,} "
                 f"slots ({cache} at {slot:,} bytes a token)"
             )
         self.title = preset.title if self.preset else f"{self.model} with {cache} of KV cache"
@@ -50,7 +52,7 @@ class Setup:
         c, weights, source = self.config, self.options.weight_memory, flag("weight_memory")
         if c.unlike_llama and not self.options.chat_tokens:
             cause = f"{self.model} has {c.unlike_llama}, which the model of time does not cover"
-            raise BadInput(f"{cause}: give {flag('chat_tokens')} to see how many chats fit")
+            raise BadInput(f"{cause}: give --chat-tokens to see how many chats fit")
         if weights:
             self.working["Weights"] = f"{format_size(weights)}, from {source}"
         elif not (c.unlike_llama or c.quantised):
@@ -70,7 +72,7 @@ class Setup:
         if (left := gpus * usable - weights) <= 0:
             raise BadInput(
                 f"the weights take {format_size(weights)}, which leaves no KV cache in {total}: "
-                f"that takes {flag('gpus')} {weights // usable + 1:,}, or more {flag('gpu_memory')}"
+                f"that takes --gpus {weights // usable + 1:,}, or more --gpu-memory"
             )
         remark = "" if share < 1 else ", with nothing kept for activations"
         self.working["KV cache"] = f"{total} - {format_size(weights)} = {format_size(left)}{remark}"
@@ -106,7 +108,7 @@ class Setup:
             if not self.options.chat_tokens:
                 note("the simulated pool ignores the sliding window, and keeps every token")
         reserved, paged = self.slots // row, blocks // each
-        advice = "" if reserved else f" (try a smaller {flag('max_seq_len')})"
+        advice = "" if reserved else " (try a smaller --max-seq-len)"
         working["Reserved"] = f"{self.slots:,} slots / {reserves} = {reserved:,} at once{advice}"
         working["Paged"] = f"{blocks:,} blocks / {each:,} = {paged:,} at once"
         sizes = {"chat_tokens": chat_tokens, "blocks": blocks, "blocks_per_chat": each}
@@ -120,6 +122,6 @@ def _context(options: SimulateOptions, longest: int) -> int:
         setting = flag("max_seq_len" if options.max_seq_len else "chat_tokens")
         raise BadInput(f"{setting} {context:,} is over the model's context of {longest:,}")
     if (options.chat_tokens or 0) > context:
-        chats = f"{flag('chat_tokens')} {options.chat_tokens:,}"
-        raise BadInput(f"{chats} is over {flag('max_seq_len')} {context:,}")
+        chats = f"--chat-tokens {options.chat_tokens:,}"
+        raise BadInput(f"{chats} is over --max-seq-len {context:,}")
     return context

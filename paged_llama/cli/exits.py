@@ -1,0 +1,66 @@
+"""Every way in which a command can fail becomes one message and an exit status."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.base.terminal import tell
+from paged_llama.cli import signals
+
+FAILED = 1
+BAD_INPUT = 2
+READER_LEFT = 141  # what a shell reports for any program whose pipe was closed
+
+
+@contextmanager
+def guard(at_once: bool = False) -> Iterator[None]:
+    """Run a command inside this. `at_once` is explained in signals.py."""
+    # Or else torch prints warnings of its own before it runs out of GPU memory.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    _prepare_streams()
+    with signals.handled(at_once):
+        try:
+            try:
+                yield
+            finally:
+                sys.stdout.flush()  # here, so that a full disk is reported like any other failure
+        except BadInput as error:
+            _fail(f"error: {error}", BAD_INPUT)
+        except MemoryError as error:
+            _fail(f"out of memory: {str(error) or 'the machine has no more to give'}", FAILED)
+        except KeyboardInterrupt:
+            _fail("interrupted", signals.status())
+        except BrokenPipeError:
+            sys.exit(READER_LEFT)
+        except OSError as error:
+            _fail(f"error: {first_line(error)}", FAILED)
+        finally:
+            _silence_broken_streams()
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    tell(message.replace("\n", " "))
+    sys.exit(status)
+
+
+def _prepare_streams() -> None:
+    """Python sets a stream to None if the shell has closed it."""
+    if sys.stderr is None:  # progress bars need somewhere to write
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:
+        _fail("error: standard output is closed, so the results would be lost", FAILED)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every console can show every character
+
+
+def _silence_broken_streams() -> None:
+    """Python flushes once more as it exits, and would report the same failure a second time."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

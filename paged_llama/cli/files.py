@@ -1,0 +1,61 @@
+"""Output files: checked before the run, and written without ever destroying another file."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from paged_llama.base.errors import BadInput
+from paged_llama.cli import signals
+
+STANDARD_INPUT = 0  # its file descriptor
+
+
+def check_output(flag: str, path: str | None, *inputs: str | None) -> None:
+    """Refuse an output that cannot be written, or that is one of the command's input files."""
+    if path is None:
+        return
+    for source in inputs:
+        if source and _is_same_file(path, source):
+            raise BadInput(f"{flag} {path} would overwrite an input file")
+    existed = os.path.lexists(path)
+    try:
+        open(path, "ab").close()  # appending nothing leaves an existing file as it is
+        if not existed:
+            os.remove(path)
+    except OSError as error:
+        raise BadInput(f"{flag}: cannot write {path}: {error.strerror}") from error
+
+
+def _is_same_file(output: str, source: str) -> bool:
+    """True under any name or link, and also if the shell has opened it as standard input."""
+    try:
+        source_stat = os.stat(STANDARD_INPUT if source == "-" else source)
+        return os.path.samestat(os.stat(output), source_stat)
+    except OSError:  # one of them does not exist
+        return False
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """Yields a draft to write to. It takes the place of `path` only once it is whole."""
+    target = Path(os.path.realpath(path))
+    # A pipe or a device cannot be replaced, and nor can a file in a read-only folder.
+    replaceable = target.is_file() and os.access(target.parent, os.W_OK)
+    try:
+        with signals.deferred():
+            if os.path.exists(path) and not replaceable:
+                yield Path(path)
+                return
+            # The draft keeps the name's ending, from which matplotlib takes the format.
+            draft = target.with_name(f".{os.getpid()}.{Path(path).name[-100:]}")
+            try:
+                yield draft
+                if target.exists():
+                    shutil.copymode(target, draft)
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
