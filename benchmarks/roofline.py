@@ -18,8 +18,7 @@ from paged_llama import cli, kernels, paged
 from paged_llama.cli import driver
 from paged_llama.request import Request
 from paged_llama.run import Run
-from paged_llama.tools.simulate.meter import Load, Roofline
-from paged_llama.tools.simulate.policies import load_of
+from paged_llama.tools.simulate.roofline import Load, Roofline, load_of
 
 CACHED, DECODES = 256, 10
 

@@ -1,110 +1,181 @@
 """The figures of `simulate`. Each makes one point, and is large enough for a slide."""
 
+from itertools import cycle
+from typing import NamedTuple
+
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from paged_llama.base.terminal import printable
 from paged_llama.tools import plots
-from paged_llama.tools.simulate.experiment import Results, Timed
+from paged_llama.tools.simulate.contiguous import CONTIGUOUS
+from paged_llama.tools.simulate.experiment import Results, Timed, label
+from paged_llama.tools.simulate.meter import Usage
+from paged_llama.tools.simulate.presets import RateRatios
 from paged_llama.tools.simulate.setup import Setup
 
-_PARTS = {  # field of Usage -> label, colour, hatch
-    "token_fraction": ("tokens", plots.SKY, ""),
-    "reserved_fraction": ("reserved", plots.ORANGE, "//"),
-    "never_used_fraction": ("never used", plots.RED, "x"),
-    "rounding_fraction": ("rounding", plots.GREY, "."),
-    "gap_fraction": ("gaps", "white", ""),
+
+class Caption(NamedTuple):
+    point: str  # the headline
+    detail: str
+
+
+class Fill(NamedTuple):
+    label: str
+    colour: str
+    hatch: str
+
+
+class Line(NamedTuple):
+    colour: str
+    style: str  # the marker and the dashes
+
+
+FILLS = {  # by field of Usage, from the bottom of a bar to its top
+    "token_fraction": Fill("tokens", plots.SKY, ""),
+    "reserved_fraction": Fill("reserved", plots.ORANGE, "//"),
+    "never_used_fraction": Fill("never used", plots.RED, "x"),
+    "rounding_fraction": Fill("rounding", plots.GREY, "."),
+    "gap_fraction": Fill("gaps", "0.6", ""),
+    "free_fraction": Fill("free", "white", ""),
 }
-_LINES = {  # policy -> colour, marker and dashes
-    "max": (plots.RED, "s--"),
-    "pow2": (plots.ORANGE, "^:"),
-    "oracle": (plots.GREEN, "D-."),
-    "paged": (plots.BLUE, "o-"),
+LINES = {
+    "max": Line(plots.RED, "s--"),
+    "pow2": Line(plots.ORANGE, "^:"),
+    "oracle": Line(plots.GREEN, "D-."),
+    "paged": Line(plots.BLUE, "o-"),
 }
+USERS_LINES = [Line("black", "v-"), Line("#CC79A7", "P--"), Line(plots.SKY, "X:")]
 
 
 def draw(setup: Setup, results: Results) -> Figure:
     """The figure for what was asked: budgets, rates, or else memory."""
-    with rc_context({"font.size": 14, "text.parse_math": False}):  # a path may have a $ in it
+    # Without parse_math, a $ in a model's path is not taken for the start of a formula.
+    with rc_context({"font.size": 14, "text.parse_math": False}):
         figure = plots.new_figure(11, 6.2)
         axes = figure.subplots()
         axes.spines[["top", "right"]].set_visible(False)
         if not results.rates:
-            point, detail = _memory(axes, setup, results)
+            caption = _draw_memory(axes, setup, results)
         elif len(results.rates[0].budgets) > 1:
-            point, detail = _budgets(axes, results.rates[0])
+            caption = _draw_budgets(axes, results.rates[0])
         elif len(results.rates) > 1:
-            point, detail = _rates(axes, setup, results)
+            caption = _draw_rates(axes, results, setup.rate_ratios)
         else:
-            point, detail = _one_rate(axes, results.rates[0])
-        figure.suptitle(point, size=19, weight="bold")
-        axes.set_title(f"{printable(setup.title)}\n{detail}", size=13, color="0.3", pad=14)
+            caption = _draw_one_rate(axes, results.rates[0])
+        figure.suptitle(caption.point, size=19, weight="bold")
+        axes.set_title(f"{printable(setup.title)}\n{caption.detail}", size=13, color="0.3", pad=14)
         axes.tick_params(labelsize=14)
     return figure
 
 
-def _memory(axes: Axes, setup: Setup, results: Results) -> tuple[str, str]:
-    bars = {name.title(): usage for name, usage in results.policies.items() if name != "paged"}
-    bars["Oracle,\nfirst fit"] = results.oracle_first_fit
-    others = [100 * usage.token_fraction for usage in bars.values()]
-    bars[f"Paged,\nblocks of {setup.block_size}"] = paged = results.policies["paged"]
-    bottom = [0.0] * len(bars)
-    for field, (label, colour, hatch) in _PARTS.items():
+def _draw_memory(axes: Axes, setup: Setup, results: Results) -> Caption:
+    contiguous = {label(p): usage for p, usage in results.policies.items() if p in CONTIGUOUS}
+    contiguous["Oracle,\nfirst fit"] = results.oracle_first_fit
+    paged = results.policies["paged"]
+    bars = contiguous | {f"Paged,\nblocks of {setup.block_size}": paged}
+    for policy, usage in results.policies.items():
+        if policy not in LINES:  # a user's scheduler
+            bars[policy] = usage
+    _stack_shares(axes, bars)
+
+    if paged.pool_filled:
+        shares = [round(100 * usage.token_fraction) for usage in contiguous.values()]
+        span = f"{min(shares)} to {max(shares)}%" if len(set(shares)) > 1 else f"{shares[0]}%"
+        point = f"Tokens fill {paged.token_fraction:.0%} of a paged cache, and {span} of a "
+        point += "contiguous one"
+    else:
+        point = "How the cache divides, with too few requests to keep it full"
+    detail = (
+        f"Paging costs {paged.preemptions:,} preemptions in {results.requests:,} requests, "
+        f"and {paged.computed_ratio:.2f} times the tokens computed"
+    )
+    return Caption(point, detail)
+
+
+def _stack_shares(axes: Axes, bars: dict[str, Usage]) -> None:
+    bottoms = [0.0] * len(bars)
+    for field, fill in FILLS.items():
         heights = [100 * getattr(usage, field) for usage in bars.values()]
-        drawn = axes.bar(list(bars), heights, 0.7, bottom, color=colour, hatch=hatch, ec="0.25")
-        drawn.set_label(label)
-        if label == "tokens":
-            axes.bar_label(drawn, fmt="%.0f%%", label_type="center", weight="bold")
-        bottom = [low + height for low, height in zip(bottom, heights, strict=True)]
+        if not any(heights):
+            continue
+        layer = axes.bar(
+            list(bars),
+            heights,
+            width=0.7,
+            bottom=bottoms,
+            label=fill.label,
+            color=fill.colour,
+            hatch=fill.hatch,
+            edgecolor="0.25",
+        )
+        if field == "token_fraction":
+            axes.bar_label(layer, fmt="%.0f%%", label_type="center", weight="bold")
+        bottoms = [bottom + height for bottom, height in zip(bottoms, heights, strict=True)]
     axes.set(ylabel="Share of the KV cache (%)", ylim=(0, 100))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, reverse=True)
-    span = " to ".join(map(str, sorted({round(min(others)), round(max(others))})))
-    return (
-        f"Tokens fill {paged.token_fraction:.0%} of a paged cache, and {span}% of a contiguous one",
-        f"Paging's price: {paged.preemptions:,} preemptions in {results.requests:,} requests, "
-        f"and {paged.computed_ratio:.2f} times the tokens computed",
-    )
 
 
-def _rates(axes: Axes, setup: Setup, results: Results) -> tuple[str, str]:
+def _draw_rates(axes: Axes, results: Results, rate_ratios: RateRatios) -> Caption:
     runs = sorted(results.rates, key=lambda timed: timed.rate or 0)
-    rates, gains = [timed.rate or 0 for timed in runs], []
-    for name in results.policies:
-        colour, style = _LINES[name]
-        latencies = [1000 * timed.policies[name].normalized_latency for timed in runs]
-        axes.plot(rates, latencies, style, color=colour, label=name.title(), lw=2.5, ms=8)
-        if name in setup.rate_ratios and results.policies["paged"].pool_filled:
-            gain, (least, most) = results.gain_over(name), setup.rate_ratios[name]
-            gains.append(f"{gain:.1f}x {name.title()}'s rate (paper: {least:g} to {most:g}x)")
-    lowest = 1000 * min(each.normalized_latency for each in runs[0].policies.values())
-    axes.set(xlabel="Requests a second", ylabel="Latency per token (ms, modelled)", xlim=(0, None))
-    axes.set_ylim(0, min(axes.get_ylim()[1], 20 * lowest))  # past the bend it rises without end
-    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    detail = f"Paged sustains {' and '.join(gains)}" if gains else f"{results.requests:,} requests"
-    return "Latency stays flat until requests queue for the cache (modelled)", detail
+    rates = [timed.rate or 0 for timed in runs]
+    users_lines = cycle(USERS_LINES)
+    for policy in results.policies:
+        line = LINES.get(policy) or next(users_lines)
+        highest = results.highest_rate(policy)
+        name = f"{label(policy)}: {highest:.2f}/s" if highest else label(policy)
+        latencies = [1000 * timed.policies[policy].normalized_latency for timed in runs]
+        axes.plot(rates, latencies, line.style, color=line.colour, label=name, lw=2.5, ms=8)
+        if highest and highest < 1.5 * rates[-1]:  # further out, it would squash the curves
+            axes.axvline(highest, color=line.colour, lw=1.2)
+
+    # Past a policy's highest rate its latency has no bound, so show only the start of the climb.
+    lowest = 1000 * min(latency.normalized_latency for latency in runs[0].policies.values())
+    axes.set_ylim(0, min(axes.get_ylim()[1], 20 * lowest))
+    axes.set(xlabel="Requests/s", ylabel="Latency per token (ms, modelled)", xlim=(0, None))
+    if not results.highest_rate("paged"):
+        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        detail = f"{results.requests:,} requests, too few to find a policy's highest rate"
+        return Caption("Latency against the request rate (modelled)", detail)
+
+    title = "Highest rate\n(vertical line)"
+    axes.legend(title=title, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    point = "Latency climbs once requests queue for the cache (modelled)"
+    return Caption(point, _gains(results, rate_ratios))
 
 
-def _budgets(axes: Axes, timed: Timed) -> tuple[str, str]:
-    gaps = {
-        f"{budget:,}\n{1000 * latency.ttft_p99:,.0f} ms": latency.longest_gap
-        for budget, latency in timed.budgets.items()
-    }
-    _bars(axes, gaps, "Longest gap between tokens")
-    axes.set_xlabel("Most tokens in a step, and its price: time to first token (p99)")
-    point = "A step's budget bounds the stall that a prompt causes"
+def _gains(results: Results, rate_ratios: RateRatios) -> str:
+    gains = []
+    for policy in ("max", "oracle"):
+        if policy in results.policies:
+            gain = f"{results.gain_over(policy):.1f}x {label(policy)}'s rate"
+            if policy in rate_ratios:
+                least, most = rate_ratios[policy]
+                gain += f" (paper: {least:g} to {most:g}x)"
+            gains.append(gain)
+    return f"Paged sustains {' and '.join(gains)}" if gains else ""
+
+
+def _draw_budgets(axes: Axes, timed: Timed) -> Caption:
+    gaps = {}
+    for budget, latency in timed.budgets.items():
+        gaps[f"{budget:,}\n{1000 * latency.ttft_p99:,.0f} ms"] = latency.longest_gap
+    _draw_times(axes, gaps, "Longest gap between tokens")
+    axes.set_xlabel("Most tokens in a step, and the 99th percentile of time to first token")
     if any(latency.preemptions for latency in timed.budgets.values()):
-        point = "No budget bounds the wait of a preempted answer"
-    return f"{point} (modelled)", timed.title
+        return Caption("No budget bounds the wait of a preempted answer (modelled)", timed.title)
+    return Caption("A step's budget bounds the stall that a prompt causes (modelled)", timed.title)
 
 
-def _one_rate(axes: Axes, timed: Timed) -> tuple[str, str]:
-    latencies = {name.title(): run.normalized_latency for name, run in timed.policies.items()}
-    _bars(axes, latencies, "Latency per token")
-    return "Latency under each policy (modelled)", timed.title
+def _draw_one_rate(axes: Axes, timed: Timed) -> Caption:
+    latencies = {label(p): latency.normalized_latency for p, latency in timed.policies.items()}
+    _draw_times(axes, latencies, "Latency per token")
+    return Caption("Latency under each policy (modelled)", timed.title)
 
 
-def _bars(axes: Axes, seconds: dict[str, float], label: str) -> None:
+def _draw_times(axes: Axes, seconds: dict[str, float], quantity: str) -> None:
     heights = [1000 * value for value in seconds.values()]
-    axes.bar_label(axes.bar(list(seconds), heights, 0.7, color=plots.SKY, ec="0.25"), fmt="{:,.0f}")
-    axes.set(ylabel=f"{label} (ms, modelled)", ymargin=0.1)
+    bars = axes.bar(list(seconds), heights, width=0.7, color=plots.SKY, edgecolor="0.25")
+    axes.bar_label(bars, fmt="{:,.0f}")
+    axes.set(ylabel=f"{quantity} (ms, modelled)", ymargin=0.1)

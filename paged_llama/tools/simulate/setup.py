@@ -1,127 +1,204 @@
-"""The machine and model to imitate, and how many chats fit there. Nothing here is simulated."""
+"""From the settings to the model, the pool and the GPUs that a simulation imitates."""
 
-import math
+from dataclasses import dataclass
 
 from paged_llama.base.errors import BadInput
-from paged_llama.base.terminal import note
 from paged_llama.base.units import format_size
-from paged_llama.model import hub, machine
+from paged_llama.budget import CPU_KV_MEMORY
+from paged_llama.model import hub
 from paged_llama.model.checkpoint import parameters
-from paged_llama.tools.simulate import CARDS, SimulateOptions
-from paged_llama.tools.simulate.meter import Roofline
-from paged_llama.tools.simulate.presets import BUILT_IN, PRESETS, find
+from paged_llama.model.config import Config
+from paged_llama.tools.simulate import capacity, shapes
+from paged_llama.tools.simulate.allocators import power_of_two
+from paged_llama.tools.simulate.capacity import GpuBudget
+from paged_llama.tools.simulate.cards import CARDS, DEFAULT_CARD, MOST_GPUS
+from paged_llama.tools.simulate.presets import Preset, RateRatios
+from paged_llama.tools.simulate.roofline import Roofline
+from paged_llama.tools.simulate.settings import Settings
 
-_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
+BYTES_PER_NUMBER = {"auto": 2, "float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
+DEFAULT_CONTEXT = 8192  # the scripts'
+DEFAULT_BLOCK_SIZE = 16
 
 
+@dataclass(frozen=True)
+class Weights:
+    size: int  # in bytes
+    explanation: str  # where that figure comes from
+
+
+@dataclass(frozen=True)
 class Setup:
-    """Each step of the arithmetic leaves a line in `working`, for the printout."""
+    model: str
+    config: Config
+    preset: Preset | None  # only if the pool is the preset's own, so that its figures apply
+    rate_ratios: RateRatios  # the preset's, if the requests are ShareGPT's too
+    weights: Weights | None  # None if they cannot be counted, and nothing depends on them
+    gpus: int
+    gpu_memory: int | None  # of each, if a card was named
+    gpu_budget: GpuBudget | None  # None if the cache's size was given outright
+    kv_memory: int
+    kv_bytes_per_number: int
+    context: int  # the most tokens in a prompt and its answer, and what Max reserves
+    block_size: int
+    roofline: Roofline
 
-    def __init__(self, options: SimulateOptions) -> None:
-        preset = PRESETS[options.preset or "opt-13b"]
-        self.options, self.model = options, options.model or preset.model
-        self.config = c = find(self.model) if options.model else BUILT_IN[self.model]
-        self.context, self.block_size = _context(options, c.context), options.block_size or 16
-        self.working: dict[str, str] = {}
-        # Published figures are shown only beside their own pool, and rates with their own lengths.
-        self.preset = None if options.changes_the_pool else preset
-        self.rate_ratios = preset.rate_ratios if self.preset and not options.lengths else {}
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return capacity.token_bytes(self.config, self.kv_bytes_per_number)
 
-        gigabytes, bandwidth, peak = CARDS[options.gpu or "a100-40gb"]
-        each = gigabytes * 10**9 if options.gpu and not options.kv_memory else None
-        each, size = options.gpu_memory or each, _BYTES.get(options.dtype, 2)
-        self.weight_bytes = self._weights(size, needed=bool(each or not options.chat_tokens))
-        default = machine.CPU_KV_MEMORY if options.model else preset.kv_memory
-        self.kv_memory = self._left_by_weights(each) if each else options.kv_memory or default
-        self.working.setdefault("KV cache", cache := format_size(self.kv_memory))
-        self.kv_bytes_per_token, slot = self._token(_BYTES.get(options.kv_dtype, size))
-        self.slots = self.kv_memory // slot
-        self.blocks = self.slots // self.block_size
-        self.working["Slots"] = f"{cache} / {slot:,} bytes = {self.slots:,}"
-        if not self.blocks:
+    @property
+    def slot_bytes(self) -> int:
+        return capacity.slot_bytes(self.config, self.kv_bytes_per_number, self.gpus)
+
+    @property
+    def slots(self) -> int:
+        return self.kv_memory // self.slot_bytes
+
+    @property
+    def title(self) -> str:
+        if self.preset:
+            return self.preset.title
+        return f"{self.model} with {format_size(self.kv_memory)} of KV cache"
+
+
+def build_setup(settings: Settings, longest_request: int) -> Setup:
+    """`longest_request` is in tokens: the longest prompt plus answer, or --chat-tokens."""
+    preset = settings.chosen_preset
+    if preset:
+        model = preset.model
+        config = shapes.BUILT_IN[model]
+    else:
+        model = settings.model or ""
+        config = shapes.find(model)
+    if config.unlike_llama and not settings.chat_tokens:
+        raise BadInput(
+            f"{model} has {config.unlike_llama}, which the model of time does not cover: "
+            "give --chat-tokens to see how many chats fit"
+        )
+    context = _choose_context(settings, model, config, longest_request)
+
+    card_name = settings.gpu or (preset.card if preset else None)
+    gpu_memory = settings.gpu_memory or (CARDS[card_name].memory if card_name else None)
+    sized_by_gpu = bool(settings.gpu or settings.gpu_memory) and not settings.kv_memory
+    weights = _weigh(settings, model, config, needed=sized_by_gpu or not settings.chat_tokens)
+    if sized_by_gpu:
+        assert weights and gpu_memory
+        gpu_budget = _divide_gpus(settings, config, gpu_memory, weights.size)
+        kv_memory = gpu_budget.kv_memory
+    else:
+        gpu_budget = None
+        kv_memory = settings.kv_memory or (preset.kv_memory if preset else CPU_KV_MEMORY)
+
+    kv_dtype = settings.dtype if settings.kv_dtype == "auto" else settings.kv_dtype
+    kv_bytes_per_number = BYTES_PER_NUMBER[kv_dtype]
+    card = CARDS[card_name or DEFAULT_CARD]
+    roofline = Roofline(
+        config,
+        bytes_per_weight=weights.size / parameters(config) if weights else 0,
+        bytes_per_token=capacity.slot_bytes(config, kv_bytes_per_number, settings.gpus),
+        bandwidth=settings.gpus * (settings.bandwidth or card.bandwidth) * 1e9,
+        peak=settings.gpus * (settings.peak or card.peak) * 1e12,
+    )
+    if settings.changes_the_pool:
+        preset = None
+    setup = Setup(
+        model=model,
+        config=config,
+        preset=preset,
+        rate_ratios=preset.rate_ratios if preset and not settings.lengths else {},
+        weights=weights,
+        gpus=settings.gpus,
+        gpu_memory=gpu_memory,
+        gpu_budget=gpu_budget,
+        kv_memory=kv_memory,
+        kv_bytes_per_number=kv_bytes_per_number,
+        context=context,
+        block_size=settings.block_size or DEFAULT_BLOCK_SIZE,
+        roofline=roofline,
+    )
+    if setup.slots < setup.block_size:
+        raise BadInput(
+            f"--block-size {setup.block_size:,} is more than the pool's {setup.slots:,} slots "
+            f"({format_size(kv_memory)} at {setup.slot_bytes:,} bytes a token)"
+        )
+    return setup
+
+
+def _choose_context(settings: Settings, model: str, config: Config, longest_request: int) -> int:
+    """By default the scripts' 8,192 tokens, or as many as the user's own requests need."""
+    limit = config.context
+    limit_in_words = f"{model}'s context of {limit:,}"
+    # A simulation keeps every token, which is right only while no token leaves the window.
+    window_limits = capacity.window_applies(config, limit) and not settings.chat_tokens
+    if window_limits:
+        limit = config.window
+        limit_in_words = f"{model}'s sliding window of {limit:,}, which only --chat-tokens covers"
+
+    if settings.max_seq_len:
+        if settings.max_seq_len > limit:
+            raise BadInput(f"--max-seq-len {settings.max_seq_len:,} is over {limit_in_words}")
+        if settings.chat_tokens and settings.chat_tokens > settings.max_seq_len:
             raise BadInput(
-                f"--block-size {self.block_size:,} is more than the pool's {self.slots:,} "
-                f"slots ({cache} at {slot:,} bytes a token)"
+                f"--chat-tokens {settings.chat_tokens:,} is over "
+                f"--max-seq-len {settings.max_seq_len:,}"
             )
-        self.title = preset.title if self.preset else f"{self.model} with {cache} of KV cache"
-        each_gpu = (options.bandwidth or bandwidth) * 1e9, (options.peak or peak) * 1e12
-        speeds = [options.gpus * speed for speed in each_gpu]
-        self.roofline = Roofline(c, (self.weight_bytes or 0) / parameters(c), slot, *speeds)
+        return settings.max_seq_len
 
-    def _weights(self, size: int, needed: bool) -> int | None:
-        c, weights, source = self.config, self.options.weight_memory, flag("weight_memory")
-        if c.unlike_llama and not self.options.chat_tokens:
-            cause = f"{self.model} has {c.unlike_llama}, which the model of time does not cover"
-            raise BadInput(f"{cause}: give --chat-tokens to see how many chats fit")
-        if weights:
-            self.working["Weights"] = f"{format_size(weights)}, from {source}"
-        elif not (c.unlike_llama or c.quantised):
-            weights, count = parameters(c) * size, f"{parameters(c):,} parameters"
-            self.working["Weights"] = f"{count} x {size} bytes = {format_size(weights)}"
-        elif needed and (weights := hub.weight_bytes(self.model)):
-            self.working["Weights"] = f"{format_size(weights)} in the checkpoint's files"
-        elif needed:
-            cause = f"{self.model} has {c.unlike_llama or 'quantised weights'}"
-            raise BadInput(f"{cause}, and no weight files to measure: give their size as {source}")
-        return weights
+    if settings.chat_tokens:
+        if settings.chat_tokens > limit:
+            raise BadInput(f"--chat-tokens {settings.chat_tokens:,} is over {limit_in_words}")
+        return min(max(DEFAULT_CONTEXT, settings.chat_tokens), limit)
 
-    def _left_by_weights(self, each: int) -> int:
-        gpus, share = self.options.gpus, self.options.gpu_memory_utilization or 1
-        usable, weights = round(each * share) or 1, self.weight_bytes or 0
-        total = f"{gpus} x {format_size(each)}" + (f" x {share:g}" if share < 1 else "")
-        if (left := gpus * usable - weights) <= 0:
-            raise BadInput(
-                f"the weights take {format_size(weights)}, which leaves no KV cache in {total}: "
-                f"that takes --gpus {weights // usable + 1:,}, or more --gpu-memory"
-            )
-        remark = "" if share < 1 else ", with nothing kept for activations"
-        self.working["KV cache"] = f"{total} - {format_size(weights)} = {format_size(left)}{remark}"
-        return left
-
-    def _token(self, size: int) -> tuple[int, int]:
-        """Its bytes in one copy of the cache, and what its slot takes of all the GPUs' memory."""
-        c, gpus = self.config, self.options.gpus
-        heads = 1 if c.latent else c.kv_heads  # every query head reads the whole latent
-        token = c.layers * (c.latent or 2 * heads * c.head_dim) * size
-        plain = f"2 x {c.layers} layers x {heads} KV heads x {c.head_dim}"
-        numbers = f"{c.layers} layers x a latent of {c.latent}" if c.latent else plain
-        self.working["A token"] = f"{numbers} x {size} bytes = {token:,} bytes"
-        most = math.ceil(heads / gpus)  # the GPU with the most heads is full first
-        if (slot := gpus * most * token // heads) > token:
-            part = "a copy" if heads == 1 else f"{most} of {heads} KV heads"
-            self.working["A slot"] = f"{gpus} GPUs x {part} on the fullest = {slot:,} bytes"
-        return token, slot
-
-    def capacity(self, chat_tokens: int) -> dict[str, int]:
-        """How many chats fit, with every one at its full length."""
-        c, size, blocks, working = self.config, self.block_size, self.blocks, self.working
-        each, row = math.ceil(chat_tokens / size), self.context
-        working["Blocks"] = f"{self.slots:,} / {size:,} = {blocks:,}, and a chat takes {each:,}"
-        reserves = f"a context of {row:,}"
-        if (windowed := c.windowed_layers) and c.window < row:
-            full, kept = c.layers - windowed, min(each, math.ceil((c.window - 1) / size) + 1)
-            mean = f"({full} x {each:,} + {windowed} x {kept:,}) / {c.layers}"
-            each = math.ceil((full * each + windowed * kept) / c.layers)
-            row = math.ceil((full * row + windowed * c.window) / c.layers)
-            working["Window"] = f"{windowed} layers keep {c.window:,} tokens, so {mean} = {each:,}"
-            reserves = f"{row:,} for {reserves}"
-            if not self.options.chat_tokens:
-                note("the simulated pool ignores the sliding window, and keeps every token")
-        reserved, paged = self.slots // row, blocks // each
-        advice = "" if reserved else " (try a smaller --max-seq-len)"
-        working["Reserved"] = f"{self.slots:,} slots / {reserves} = {reserved:,} at once{advice}"
-        working["Paged"] = f"{blocks:,} blocks / {each:,} = {paged:,} at once"
-        sizes = {"chat_tokens": chat_tokens, "blocks": blocks, "blocks_per_chat": each}
-        return sizes | {"reserved_requests": reserved, "paged_requests": paged}
+    if longest_request > limit and (settings.lengths or window_limits):
+        raise BadInput(
+            f"the longest request has {longest_request:,} tokens, over {limit_in_words}: give a "
+            f"--model with room for it, such as llama3.1-8b, or --max-seq-len {limit} to cut it"
+        )
+    return min(max(DEFAULT_CONTEXT, power_of_two(longest_request)), limit)
 
 
-def _context(options: SimulateOptions, longest: int) -> int:
-    """By default the scripts' 8,192, or what the chats asked about need."""
-    context = options.max_seq_len or max(min(8192, longest), options.chat_tokens or 0)
-    if context > longest:
-        setting = flag("max_seq_len" if options.max_seq_len else "chat_tokens")
-        raise BadInput(f"{setting} {context:,} is over the model's context of {longest:,}")
-    if (options.chat_tokens or 0) > context:
-        chats = f"--chat-tokens {options.chat_tokens:,}"
-        raise BadInput(f"{chats} is over --max-seq-len {context:,}")
-    return context
+def _weigh(settings: Settings, model: str, config: Config, needed: bool) -> Weights | None:
+    """Count the weights if that is possible. If not, and they are `needed`, measure their files."""
+    if settings.weight_memory:
+        size = settings.weight_memory
+        return Weights(size, f"{format_size(size)}, from --weight-memory")
+    if not (config.unlike_llama or config.quantised):
+        count = parameters(config)
+        each = BYTES_PER_NUMBER[settings.dtype]
+        size = count * each
+        return Weights(size, f"{count:,} parameters x {each} bytes = {format_size(size)}")
+    if not needed:
+        return None
+    file_size = hub.weight_bytes(model)
+    if not file_size:
+        raise BadInput(
+            f"{model} has {config.unlike_llama or 'quantised weights'}, and no weight files to "
+            "measure: give their size as --weight-memory"
+        )
+    return Weights(file_size, f"{format_size(file_size)} in the checkpoint's files")
+
+
+def _divide_gpus(settings: Settings, config: Config, gpu_memory: int, weights: int) -> GpuBudget:
+    """Refuses a model that leaves no room for a cache, and says how many GPUs would do."""
+    utilization = settings.gpu_memory_utilization or capacity.DEFAULT_UTILIZATION
+    step = capacity.largest_step(gpu_memory, settings.gpu)
+
+    def budget_of(gpus: int) -> GpuBudget:
+        each = BYTES_PER_NUMBER[settings.dtype]
+        activations = capacity.activation_bytes(config, step, gpus, each)
+        return GpuBudget(gpus, gpu_memory, utilization, step, activations, weights)
+
+    budget = budget_of(settings.gpus)
+    if budget.kv_memory > 0:
+        return budget
+    advice = "more --gpu-memory"
+    for gpus in range(settings.gpus + 1, MOST_GPUS + 1):
+        if budget_of(gpus).kv_memory > 0:
+            advice = f"--gpus {gpus:,}, or {advice}"
+            break
+    raise BadInput(
+        f"{format_size(weights)} of weights and {format_size(budget.kept_back)} kept back on each "
+        f"GPU leave no KV cache in {settings.gpus} x {format_size(gpu_memory)} x {utilization:g}: "
+        f"that takes {advice}"
+    )

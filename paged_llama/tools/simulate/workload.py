@@ -1,0 +1,95 @@
+"""The requests to simulate: a trace's rows, fitted to the context and repeated as needed."""
+
+import math
+from itertools import cycle, islice
+
+from paged_llama.base import limits
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note
+from paged_llama.base.units import counted
+from paged_llama.prompts.traces import Arrival, read_trace
+from paged_llama.tools.simulate.meter import Lengths
+from paged_llama.tools.simulate.settings import Settings
+from paged_llama.tools.simulate.setup import Setup
+
+USUAL_REQUESTS = 2000  # as many as the shipped trace has
+RATE_REQUESTS = 500  # with --rate, as each rate is a run of its own
+MOST_REQUESTS = 20_000  # unless the user asks for more: a paged run of so many takes half a minute
+POOLFULS = 10  # a short trace repeats until it would fill the pool so many times
+SLOW_TOKENS = 3_000_000  # of answers: a paged run of more takes over ten seconds
+
+
+def read_rows(settings: Settings, count: int | None) -> list[Arrival]:
+    """The first `count` rows of the trace, or all of them. With --trace-times, earliest first."""
+    rows = read_trace(
+        settings.lengths,
+        with_times=settings.trace_times,
+        time_unit=settings.time_unit,
+        sample=count or USUAL_REQUESTS,
+    )
+    if settings.lengths and count and count < len(rows):
+        note(f"using the first {count:,} of {len(rows):,} rows")
+    return sorted(rows[:count], key=lambda row: row.seconds or 0)
+
+
+def longest_request(rows: list[Arrival]) -> int:
+    return max(row.prompt + row.answer for row in rows)
+
+
+def pool_limit(slots: int, block_size: int) -> int:
+    """The longest request that a paged pool can finish. Its last token needs no slot."""
+    return min(slots // block_size, limits.MAX_BLOCKS) * block_size + 1
+
+
+def fit_rows(rows: list[Arrival], settings: Settings, setup: Setup) -> list[Arrival]:
+    """As the scripts do, cut an answer at the end of the context and drop a prompt that fills it.
+
+    A user's own trace is cut only if they have asked for that with --max-seq-len.
+    """
+    limit = min(setup.context, pool_limit(setup.slots, setup.block_size))
+    longest = longest_request(rows)
+    if longest > limit and settings.lengths and not settings.max_seq_len:
+        raise BadInput(
+            f"the longest request has {longest:,} tokens, and the pool {limit - 1:,} slots: give a "
+            f"larger --kv-memory or --gpu, or --max-seq-len {limit} to cut it"
+        )
+
+    room = f"the {limit:,} tokens that the model, --max-seq-len and the pool allow"
+    kept = [row for row in rows if row.prompt < limit]
+    if not kept:
+        source = settings.lengths or "the shipped lengths"
+        raise BadInput(f"no prompt in {source} leaves room for an answer within {room}")
+    if len(kept) < len(rows):
+        note(f"{counted(len(rows) - len(kept), 'row')} left out: the prompt fills {room}")
+    too_long = [row for row in kept if row.prompt + row.answer > limit]
+    if too_long:
+        note(f"{counted(len(too_long), 'answer')} cut short at the end of {room}")
+    return [row._replace(answer=min(row.answer, limit - row.prompt)) for row in kept]
+
+
+def first_requests(rows: list[Arrival], count: int) -> Lengths:
+    """So many requests, going round the rows again if there are too few."""
+    return [(row.prompt, row.answer) for row in islice(cycle(rows), count)]
+
+
+def choose_requests(rows: list[Arrival], settings: Settings, slots: int) -> Lengths:
+    """N requests or, by default, enough of them for a queue to form."""
+    # A chat has about 400 tokens, so these fill the pool about four times.
+    enough = min(slots // 100, MOST_REQUESTS)
+    if settings.count:
+        count = settings.count
+    elif settings.rates:
+        count = max(RATE_REQUESTS, enough)
+    else:
+        trace_tokens = sum(row.prompt + row.answer for row in rows)
+        rounds_wanted = POOLFULS * slots / trace_tokens
+        rounds_allowed = max(USUAL_REQUESTS, enough) / len(rows)
+        count = len(rows) * math.ceil(min(rounds_wanted, rounds_allowed))
+    if count > len(rows):
+        note(f"repeating {counted(len(rows), 'row')} to make {count:,} requests")
+
+    lengths = first_requests(rows, count)
+    answer_tokens = sum(answer for _, answer in lengths)
+    if answer_tokens > SLOW_TOKENS:
+        note(f"{answer_tokens:,} tokens of answers take a while: `simulate N` runs only N requests")
+    return lengths
