@@ -7,7 +7,9 @@ be, so each request gets a row of one big slab, with slots for the longest allow
     request 0   | The sky is blue _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ ... 8,192 slots |
     request 1   | Hello _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ _ ... 8,192 slots |
 
-Seven rows fill 3 GB, though they are nearly empty. llama3-paged.py is the cure.
+Seven rows fill 3 GB, though they are nearly empty. One reading of the weights serves
+the whole batch, so a batch of only seven means low throughput. llama3-paged.py is the
+cure: it takes slots a block at a time, so a sequence wastes less than one block.
 Shapes: T new tokens in a step, H query heads, G key/value heads, D head size.
 """
 
@@ -17,7 +19,6 @@ if __name__ == "__main__":  # answer --help before the slow import of torch
     cli.check_arguments("naive")
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -31,11 +32,14 @@ from paged_llama.run import Run  # a loaded model, a memory budget and the reque
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * torch.rms_norm(x, weight.shape, eps=eps)  # x / sqrt(mean(x^2) + eps)
+    """Divide each token's vector by its root mean square, which is taken in float32."""
+    mean_square = x.float().square().mean(-1, keepdim=True)
+    return weight * (x * torch.rsqrt(mean_square + eps)).type_as(x)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, dim=-1)  # each pair (a, b) rotates by an angle set by its position
+    """Rotate each pair (a, b) of a head's numbers by an angle set by the token's position."""
+    a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
@@ -45,22 +49,47 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend) -> Tensor:
-    """Logits for the tokens at the indices `last`. Only `attend` uses the KV cache."""
-    c = model.config
-    x = model.embed(ids)  # (T, dim)
+    """Run T new tokens through the model. Returns logits for those at the indices `last`.
+
+    Each matrix is read once, for all T tokens. Only `attend` knows of the KV cache.
+    """
+    config = model.config
+    qk_heads = config.heads + config.kv_heads
     angles = positions[:, None, None] * model.rope_frequencies  # (T, 1, D/2)
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    x = model.embed(ids)  # (T, dim)
+    cos = angles.cos().to(x.dtype)
+    sin = angles.sin().to(x.dtype)
     for index, layer in enumerate(model.layers):
-        qkv = layer.qkv(rms_norm(x, layer.attention_norm, c.eps))  # wq, wk, wv stacked
-        heads = qkv.view(-1, c.heads + 2 * c.kv_heads, c.head_dim)  # (T, H + G + G, D)
-        qk, v = heads.split_with_sizes([c.heads + c.kv_heads, c.kv_heads], dim=1)
-        q, k = rope(qk, cos, sin).split_with_sizes([c.heads, c.kv_heads], dim=1)
+        # One matmul gives the queries, keys and values. RoPE turns the first two.
+        qkv = layer.qkv(rms_norm(x, layer.attention_norm, config.eps))
+        qkv = qkv.view(-1, qk_heads + config.kv_heads, config.head_dim)  # (T, H + G + G, D)
+        qk, v = qkv.split_with_sizes([qk_heads, config.kv_heads], dim=1)
+        qk = rope(qk, cos, sin)
+        q, k = qk.split_with_sizes([config.heads, config.kv_heads], dim=1)
         x = x + layer.out(attend(index, q, k, v).flatten(1))
-        x = x + layer.down(swiglu(layer.gate_up(rms_norm(x, layer.mlp_norm, c.eps))))
-    return model.head(rms_norm(x[last], model.norm, c.eps))
+
+        gate_up = layer.gate_up(rms_norm(x, layer.mlp_norm, config.eps))
+        x = x + layer.down(swiglu(gate_up))
+    return model.head(rms_norm(x[last], model.norm, config.eps))
 
 
 # ---- 1. The slab: where a token's key and value are kept -----------------------------
+
+# What one step computes: each row in the batch, and its new tokens. All have equally many.
+Work = dict[int, list[int]]
+
+
+def allocate(run: Run, rows: int) -> Tensor:
+    """The keys and the values, with a whole row for each request in each layer."""
+    config = run.config
+    needed = rows * run.max_seq_len * run.kv_bytes_per_token
+    if needed > run.kv_memory and not run.kv_memory_is_estimate:
+        raise run.no_room_for(rows)
+    shape = (2, config.layers, rows, run.max_seq_len, config.kv_heads, config.head_dim)
+    try:
+        return torch.empty(shape, dtype=run.dtype, device=run.device)
+    except torch.OutOfMemoryError as error:
+        raise run.no_room_for(rows) from error
 
 
 def torch_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
@@ -81,35 +110,31 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, lengths: Tens
     return out
 
 
-def allocate(run: Run, rows: int) -> Tensor:
-    """The keys and the values, with a whole row for each request in each layer."""
-    c = run.config
-    shape = 2, c.layers, rows, run.max_seq_len, c.kv_heads, c.head_dim
-    needed = rows * run.max_seq_len * run.kv_bytes_per_token
-    if needed <= run.kv_memory or run.kv_memory_is_estimate:  # with no budget, a GPU tries
-        with suppress(torch.OutOfMemoryError):
-            return torch.empty(shape, dtype=run.dtype, device=run.device)
-    raise run.no_room_for(rows)
-
-
-def compute(run: Run, slab: Tensor, new: dict[int, list[int]], cached: list[int]) -> Tensor:
-    """One forward pass over equally many new tokens in each row. Returns the logits."""
-    # --attention torch or flash runs a function above. The default on a CPU is ours.
+def compute(run: Run, slab: Tensor, work: Work, cached: list[int]) -> Tensor:
+    """One forward pass. Returns the logits after each row's last new token."""
+    device = slab.device
+    ids = kernels.padded(list(work.values()), device)  # (rows, new tokens)
+    count = ids.shape[1]
+    rows = kernels.int32(list(work), device)
+    starts = kernels.int32([cached[row] for row in work], device)
+    lengths = starts + count
+    positions = (starts[:, None] + torch.arange(count, device=device)).flatten()  # (T,)
+    last = torch.arange(count - 1, ids.numel(), count, device=device)
+    # A token's slot is just its row and its position. There is no table to look in.
+    slots = (rows.repeat_interleave(count).long(), positions)
+    # --attention torch or flash runs a function above. The default is a kernel that
+    # does the same: kernels/cpu/attention.py on a CPU, and flash-attn's on a GPU.
     attention = kernels.slab_attention(run.attention, torch_attention, flash_attention)
-    ids = kernels.padded(list(new.values()), slab.device)  # (rows, new tokens)
-    rows = kernels.int32(list(new), slab.device)
-    starts = kernels.int32([cached[row] for row in new], slab.device)
-    count, lengths = ids.shape[1], starts + ids.shape[1]
-    positions = (starts[:, None] + torch.arange(count, device=slab.device)).flatten()
-    slots = rows.repeat_interleave(count).long(), positions  # no table to look in
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = slab[0, layer], slab[1, layer]
+        """Write all the new keys and values. Then each query reads its row's."""
+        keys = slab[0, layer]
+        values = slab[1, layer]
         keys[slots] = k
         values[slots] = v
-        return attention(q.unflatten(0, ids.shape), keys, values, rows, lengths).view_as(q)
+        queries_by_row = q.unflatten(0, ids.shape)
+        return attention(queries_by_row, keys, values, rows, lengths).view_as(q)
 
-    last = torch.arange(count - 1, ids.numel(), count, device=slab.device)
     return forward(run.model, ids.flatten(), positions, last, attend)
 
 
@@ -118,27 +143,40 @@ def compute(run: Run, slab: Tensor, new: dict[int, list[int]], cached: list[int]
 PREFILL_CHUNK = 1024  # a long prompt is computed in pieces, to bound the activations
 
 
+def schedule(requests: list[Request], tokens: list[list[int]], cached: list[int]) -> Work:
+    """First prefill the prompts, one at a time. Then decode all unfinished rows at once."""
+    for row, request in enumerate(requests):
+        if cached[row] < len(request.prompt):
+            return {row: request.prompt[cached[row] : cached[row] + PREFILL_CHUNK]}
+    unfinished = [row for row, request in enumerate(requests) if not request.finished]
+    return {row: tokens[row][-1:] for row in unfinished}
+
+
 def decode(run: Run, slab: Tensor, requests: list[Request]) -> Iterator[list[int]]:
-    """Run until every request is answered, pausing after each step for any onlooker."""
-    tokens = {row: list(request.prompt) for row, request in enumerate(requests)}
-    streams = [request.random_stream(0) for request in requests]
+    """Run until every request is answered. It yields after each step, to show progress."""
+    tokens = [list(request.prompt) for request in requests]  # prompt and answer, by row
     cached = [0] * len(requests)  # how many of each row's tokens are in the cache
-    while tokens:
-        # 1. Choose the batch: prefill one prompt, or else decode every unfinished row.
-        prefill = [row for row in tokens if cached[row] < len(requests[row].prompt)]
-        new = {row: tokens[row][cached[row] :][:PREFILL_CHUNK] for row in prefill[:1] or tokens}
-        logits = compute(run, slab, new, cached)  # 2. run the model, which fills slots
-        for row in new:
-            cached[row] += len(new[row])
-        held = len(requests) * run.max_seq_len
-        run.stats.record(len(requests), held, empty=held - sum(cached))
-        # 3. Choose the next token of each row that is through its prompt.
-        ready = {row: i for i, row in enumerate(new) if cached[row] == len(tokens[row])}
-        draws = [(i, requests[row], streams[row]) for row, i in ready.items()]
+    streams = [request.random_stream(0) for request in requests]
+    held = len(requests) * run.max_seq_len
+    while not all(request.finished for request in requests):
+        work = schedule(requests, tokens, cached)  # 1. choose the batch
+        logits = compute(run, slab, work, cached)  # 2. run the model, which fills slots
+        for row, new_tokens in work.items():
+            cached[row] += len(new_tokens)
+
+        # The waste is every slot that neither holds a token nor awaits one of a prompt.
+        used = sum(max(cached[row], len(request.prompt)) for row, request in enumerate(requests))
+        run.stats.record(len(requests), held, empty=held - used)
+
+        # 3. Choose the next token of each row, unless it is in mid-prefill.
+        ready = {}  # each such row, and its index in the logits
+        for index, row in enumerate(work):
+            if cached[row] == len(tokens[row]):
+                ready[row] = index
+        draws = [(index, requests[row], streams[row]) for row, index in ready.items()]
         for row, token in zip(ready, sampling.choose(logits, draws), strict=True):
             tokens[row].append(token)
-            if requests[row].finish_if_done(0, tokens[row], run.stats.steps):
-                del tokens[row]
+            requests[row].finish_if_done(0, tokens[row], run.stats.steps)
         yield cached
 
 
@@ -147,7 +185,8 @@ def decode(run: Run, slab: Tensor, requests: list[Request]) -> Iterator[list[int
 
 def generate(run: Run) -> Iterator[list[int]]:
     requests = [request for request in run.requests if not request.error]
-    return decode(run, allocate(run, len(requests)), requests)
+    slab = allocate(run, len(requests))
+    return decode(run, slab, requests)
 
 
 if __name__ == "__main__":

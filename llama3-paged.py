@@ -9,8 +9,14 @@ blocks. A sequence takes one when it has a token for it, and lists it in a block
     logical block                  0                    1                  2
     block table           [        7,                   3,                 9      ]
 
-So "bends", at position 6, is in physical block 3 at offset 2. Part 1 is that idea, part
-2 decides who runs when blocks are short, and part 3 lets several tables share a block.
+So "bends", at position 6, is in physical block 3 at offset 2.
+
+Only a table's last block has empty slots, so a sequence wastes less than one block.
+More sequences then fit in a batch, and since one reading of the weights serves the
+whole batch, throughput rises.
+
+Part 1 is the block table. Part 2 decides who runs when blocks are short. Part 3 lets
+several tables share a block.
 Shapes: T new tokens in a step, H query heads, G key/value heads, D head size.
 """
 
@@ -22,10 +28,9 @@ if __name__ == "__main__":  # answer --help before the slow import of torch
 import hashlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from enum import Enum
+from enum import Enum, auto
 from functools import partial
-from itertools import accumulate, takewhile
-from typing import Any
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -40,11 +45,14 @@ from paged_llama.stats import Stats, spared
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return weight * torch.rms_norm(x, weight.shape, eps=eps)  # x / sqrt(mean(x^2) + eps)
+    """Divide each token's vector by its root mean square, which is taken in float32."""
+    mean_square = x.float().square().mean(-1, keepdim=True)
+    return weight * (x * torch.rsqrt(mean_square + eps)).type_as(x)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, dim=-1)  # each pair (a, b) rotates by an angle set by its position
+    """Rotate each pair (a, b) of a head's numbers by an angle set by the token's position."""
+    a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
@@ -54,46 +62,66 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend) -> Tensor:
-    """Logits for the tokens at the indices `last`. Only `attend` uses the KV cache."""
-    c = model.config
-    x = model.embed(ids)  # (T, dim)
+    """Run T new tokens through the model. Returns logits for those at the indices `last`.
+
+    Each matrix is read once, for all T tokens. Only `attend` knows of the KV cache.
+    """
+    config = model.config
+    qk_heads = config.heads + config.kv_heads
     angles = positions[:, None, None] * model.rope_frequencies  # (T, 1, D/2)
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    x = model.embed(ids)  # (T, dim)
+    cos = angles.cos().to(x.dtype)
+    sin = angles.sin().to(x.dtype)
     for index, layer in enumerate(model.layers):
-        qkv = layer.qkv(rms_norm(x, layer.attention_norm, c.eps))  # wq, wk, wv stacked
-        heads = qkv.view(-1, c.heads + 2 * c.kv_heads, c.head_dim)  # (T, H + G + G, D)
-        qk, v = heads.split_with_sizes([c.heads + c.kv_heads, c.kv_heads], dim=1)
-        q, k = rope(qk, cos, sin).split_with_sizes([c.heads, c.kv_heads], dim=1)
+        # One matmul gives the queries, keys and values. RoPE turns the first two.
+        qkv = layer.qkv(rms_norm(x, layer.attention_norm, config.eps))
+        qkv = qkv.view(-1, qk_heads + config.kv_heads, config.head_dim)  # (T, H + G + G, D)
+        qk, v = qkv.split_with_sizes([qk_heads, config.kv_heads], dim=1)
+        qk = rope(qk, cos, sin)
+        q, k = qk.split_with_sizes([config.heads, config.kv_heads], dim=1)
         x = x + layer.out(attend(index, q, k, v).flatten(1))
-        x = x + layer.down(swiglu(layer.gate_up(rms_norm(x, layer.mlp_norm, c.eps))))
-    return model.head(rms_norm(x[last], model.norm, c.eps))
+
+        gate_up = layer.gate_up(rms_norm(x, layer.mlp_norm, config.eps))
+        x = x + layer.down(swiglu(gate_up))
+    return model.head(rms_norm(x[last], model.norm, config.eps))
 
 
 # ---- 1. Paging: where a token's key and value are kept -------------------------------
 
-Status = Enum("Status", ["WAITING", "RUNNING", "FINISHED"])
-Work = list[tuple["Sequence", int]]  # one step: (sequence, how many tokens to compute)
+
+class Status(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    FINISHED = auto()
 
 
 class Sequence(show.AsSequence):  # the base class only prints it
     """A prompt and one answer to it, so far."""
 
     def __init__(self, request: Request, tokens: list[int], sample: int = 0) -> None:
-        self.request, self.tokens, self.sample = request, list(tokens), sample
+        self.request = request
+        self.tokens = list(tokens)
         self.block_table: list[int] = []  # logical block -> physical block
         self.num_computed = 0  # so many tokens have their keys and values in the cache
-        self.num_lost = 0  # for the stats: the most it had when preempted
         self.status = Status.WAITING
+        self.sample = sample  # which of the request's answers this is
         self.random = request.random_stream(sample)
+        self.num_lost = 0  # for the stats: the most tokens that a preemption took from it
         self.hashes: list[bytes] = []  # for the prefix cache (part 3)
+
+
+# What one step computes: each sequence in the batch, and how many of its tokens.
+Work = list[tuple[Sequence, int]]
 
 
 class BlockPool(show.AsPool):
     """Hands out physical blocks, which are only numbers: 7 is block 7 in every layer."""
 
     def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.num_blocks, self.block_size = num_blocks, block_size
-        self.free = OrderedDict.fromkeys(range(num_blocks))  # the free list: its keys
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        # The free list is this dict's keys, so that part 3 can remove one from the middle.
+        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
 
     def blocks_for(self, num_tokens: int) -> int:
         return (num_tokens + self.block_size - 1) // self.block_size  # rounded up
@@ -103,7 +131,8 @@ class BlockPool(show.AsPool):
         missing = self.blocks_for(len(seq.tokens)) - len(seq.block_table)
         if missing > len(self.free):
             return False
-        seq.block_table.extend(self.take() for _ in range(missing))
+        for _ in range(missing):
+            seq.block_table.append(self.take())
         return True
 
     def release(self, seq: Sequence) -> None:
@@ -113,13 +142,14 @@ class BlockPool(show.AsPool):
         seq.num_computed = 0
 
     def take(self) -> int:
-        return self.free.popitem(last=False)[0]  # any would do; this is the first
+        block, _ = self.free.popitem(last=False)  # any would do, and this is the first
+        return block
 
     def give_back(self, block: int) -> None:
         self.free[block] = None
 
     def publish(self, seq: Sequence, start: int, end: int) -> None:
-        """seq.tokens[start:end] are about to be written, which matters in part 3."""
+        """seq.tokens[start:end] are about to be written. Only part 3 needs to know."""
 
 
 def translate(block_table: list[int], position: int, block_size: int) -> tuple[int, int]:
@@ -132,29 +162,43 @@ class Batch:
     """A step's work as tensors. The new tokens of all its sequences lie end to end."""
 
     def __init__(self, work: Work, block_size: int, device: torch.device) -> None:
-        ints = partial(kernels.int32, device=device)
         # For each of the T new tokens: what it is, and the slot for its key and value.
-        new = [(seq, seq.num_computed + i) for seq, count in work for i in range(count)]
-        self.ids = ints([seq.tokens[position] for seq, position in new])
-        self.positions = ints([position for _, position in new])
-        slots = ints([translate(seq.block_table, p, block_size) for seq, p in new])
-        self.slots = self.blocks, self.offsets = slots.long().unbind(1)  # a pair of (T,)
+        ids = []
+        positions = []
+        slots = []
+        for seq, count in work:
+            for position in range(seq.num_computed, seq.num_computed + count):
+                ids.append(seq.tokens[position])
+                positions.append(position)
+                slots.append(translate(seq.block_table, position, block_size))
+        self.ids = kernels.int32(ids, device)
+        self.positions = kernels.int32(positions, device)
+        self.blocks, self.offsets = kernels.int32(slots, device).long().unbind(1)
+        self.slots = (self.blocks, self.offsets)  # as an index into a pool
+
         # For each sequence: its table, how many queries it has, and how many keys.
         self.block_tables = kernels.padded([seq.block_table for seq, _ in work], device)
         self.q_lens = [count for _, count in work]
         self.k_lens = [seq.num_computed + count for seq, count in work]
-        self.cu_seqlens_q = ints([0, *accumulate(self.q_lens)])  # the lengths, summed:
-        self.cu_seqlens_k = ints([0, *accumulate(self.k_lens)])  # 6, 1 gives 0, 6, 7
-        self.max_q, self.max_k = max(self.q_lens), max(self.k_lens)
-        self.last = self.cu_seqlens_q[1:] - 1  # the new tokens whose logits are wanted
+
+        # The same lengths as flash-attn takes them, cumulated: 6, 1 becomes 0, 6, 7.
+        self.cu_seqlens_q = kernels.int32([0, *accumulate(self.q_lens)], device)
+        self.cu_seqlens_k = kernels.int32([0, *accumulate(self.k_lens)], device)
+        self.max_q = max(self.q_lens)
+        self.max_k = max(self.k_lens)
+
+        # Where each sequence's last new token is among the T. Only those need logits.
+        self.last = self.cu_seqlens_q[1:] - 1
 
 
 def torch_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> Tensor:
     """Gather each table's blocks into a copy, then take softmax(q.k / sqrt(D)).v."""
+    block_size = k_pool.shape[1]
     out = []
-    for i, query in enumerate(q.split(batch.q_lens)):  # one sequence at a time
-        length, block_size = batch.k_lens[i], k_pool.shape[1]
-        table = batch.block_tables[i, : (length + block_size - 1) // block_size]
+    for index, query in enumerate(q.split(batch.q_lens)):  # one sequence at a time
+        length = batch.k_lens[index]
+        num_blocks = (length + block_size - 1) // block_size
+        table = batch.block_tables[index, :num_blocks]
         # Cut off the last block's empty slots: they may hold NaN, which no mask hides.
         k = k_pool[table].flatten(0, 1)[:length]  # (length, G, D)
         v = v_pool[table].flatten(0, 1)[:length]
@@ -166,28 +210,40 @@ def flash_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> 
     """The same with no copy, a block at a time. kernels/blockwise.py shows how."""
     from flash_attn import flash_attn_varlen_func
 
-    lengths = batch.cu_seqlens_q, batch.cu_seqlens_k, batch.max_q, batch.max_k
     out: Tensor = flash_attn_varlen_func(
-        q, k_pool, v_pool, *lengths, causal=True, block_table=batch.block_tables
+        q,
+        k_pool,
+        v_pool,
+        batch.cu_seqlens_q,
+        batch.cu_seqlens_k,
+        batch.max_q,
+        batch.max_k,
+        causal=True,
+        block_table=batch.block_tables,
     )
     return out
 
 
 class KVCache:
-    """The memory behind the block numbers: a pool of keys and one of values a layer."""
+    """The memory behind the block numbers. Each layer has a key pool and a value pool."""
 
     def __init__(self, run: Run) -> None:
-        self.run, c = run, run.config
-        shape = c.layers, run.num_blocks, run.block_size, c.kv_heads, c.head_dim
-        # torch.empty(shape), with the axes stored in the order that the kernel likes.
+        self.run = run
+        config = run.config
+        pool_shape = (run.num_blocks, run.block_size, config.kv_heads, config.head_dim)
+        shape = (config.layers, *pool_shape)
+        # Like torch.empty(shape), but stored with the axes in the kernel's own order.
         empty = partial(torch.empty_permuted, shape, dtype=run.dtype, device=run.device)
-        self.keys, self.values = empty(run.kernel.key_order), empty(run.kernel.value_order)
-        # --attention picks a function above or, by default, a faster one in kernels/.
+        self.keys = empty(run.kernel.key_order)
+        self.values = empty(run.kernel.value_order)
+        # --attention torch or flash runs a function above. The default is a kernel that
+        # does the same: kernels/cpu/attention.py on a CPU, and flash-attn's on a GPU.
         self.attention = kernels.paged_attention(run.attention, torch_attention, flash_attention)
 
     def attend(self, batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Write all the new keys and values. Then each query reads its sequence's."""
-        k_pool, v_pool = self.keys[layer], self.values[layer]
+        k_pool = self.keys[layer]
+        v_pool = self.values[layer]
         k_pool[batch.slots] = k
         v_pool[batch.slots] = v
         return self.attention(q, k_pool, v_pool, batch)
@@ -196,12 +252,14 @@ class KVCache:
         """One forward pass. Returns the logits after each sequence's last new token."""
         used = [block for seq, _ in work for block in seq.block_table]
         assert 0 <= min(used) <= max(used) < self.keys.shape[1], "no such block"
-        batch = batch or Batch(work, self.run.block_size, self.keys.device)
+        if batch is None:  # some lessons in extras/ bring their own
+            batch = Batch(work, self.run.block_size, self.keys.device)
         llama = self.run.maybe_compile(forward)  # `forward` itself, unless --compile
         attend = partial(self.attend, batch)
         return llama(self.run.model, batch.ids, batch.positions, batch.last, attend)
 
     def copy(self, source: int, target: int) -> None:
+        """Copy a block's keys and values, in every layer. Only part 3 needs this."""
         self.keys[:, target] = self.keys[:, source]
         self.values[:, target] = self.values[:, source]
 
@@ -214,9 +272,10 @@ class Scheduler:
 
     def __init__(self, blocks: BlockPool, max_batch_tokens: int, max_running: int) -> None:
         self.blocks = blocks
-        self.max_batch_tokens, self.max_running = max_batch_tokens, max_running
+        self.max_batch_tokens = max_batch_tokens
+        self.max_running = max_running
         self.waiting: deque[Sequence] = deque()  # these hold no blocks
-        self.running: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # in the order in which they were admitted
         self.max_blocks = blocks.num_blocks  # the longest that a table can get
         self.arrivals = 0
         self.stats = Stats()
@@ -224,23 +283,25 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue a request, its answer capped so that alone in the pool it can finish."""
         request.fit_pool(self.max_blocks, self.blocks.block_size)
-        if not request.error:
-            self.arrivals += 1
-            request.arrival = self.arrivals
-            self.waiting.append(Sequence(request, request.prompt))
+        if request.error:
+            return
+        self.arrivals += 1
+        request.arrival = self.arrivals
+        self.waiting.append(Sequence(request, request.prompt))
 
     def schedule(self) -> Work:
-        """Give the running sequences slots and work, oldest first. Then start others."""
+        """Give the running sequences slots and work, in order. Then start others."""
         work: Work = []
         budget = self.max_batch_tokens
         while budget > 0:
-            if len(work) == len(self.running):  # all have work, so start another
+            if len(work) == len(self.running):  # all have their work, so start another
                 started = self.admit()
                 if not started:
                     break
-            seq = self.running[len(work)]  # the next in line
-            if not self.blocks.allocate(seq):
-                self.make_room(self.running[len(work) :])  # seq, or a younger one
+            seq = self.running[len(work)]  # the first that has no work yet
+            has_slots = self.blocks.allocate(seq)
+            if not has_slots:  # the pool has run out: preempt seq, or one behind it
+                self.make_room(self.running[len(work) :])
                 continue
             count = self.chunk(seq, budget)
             self.blocks.publish(seq, seq.num_computed, seq.num_computed + count)
@@ -250,13 +311,18 @@ class Scheduler:
         return work
 
     def chunk(self, seq: Sequence, budget: int) -> int:
-        """What is not in the cache: a prompt (prefill), then a token a step (decode)."""
+        """How many tokens seq computes now: those not in the cache, up to the budget.
+
+        At first that is its prompt (prefill), and then one token a step (decode).
+        """
         return min(len(seq.tokens) - seq.num_computed, budget)
 
     def admit(self) -> bool:
         """Start the first waiting sequence, if there is room for its tokens so far."""
-        may_start = self.waiting and len(self.running) < self.max_running
-        if not may_start or not self.blocks.allocate(self.waiting[0]):
+        if not self.waiting or len(self.running) >= self.max_running:
+            return False
+        has_slots = self.blocks.allocate(self.waiting[0])
+        if not has_slots:
             return False
         seq = self.waiting.popleft()
         seq.status = Status.RUNNING
@@ -266,16 +332,17 @@ class Scheduler:
 
     def victim(self, candidates: list[Sequence]) -> Sequence:
         """Who gives up its blocks. Any candidate is safe, so try a rule of your own."""
-        return candidates[-1]  # the youngest
+        return candidates[-1]  # the one admitted last
 
     def make_room(self, candidates: list[Sequence]) -> None:
+        """Preempt one of these running sequences."""
         seq = self.victim(candidates)
         assert seq in candidates, "the victim must be one of the candidates"
         self.running.remove(seq)
         self.preempt(seq)
 
     def preempt(self, seq: Sequence) -> None:
-        """Take seq's blocks away. It keeps its tokens, and goes first in the queue."""
+        """Take seq's blocks away. It keeps its tokens, and will compute them again."""
         self.stats.count_preemption(seq)
         self.blocks.release(seq)
         seq.status = Status.WAITING
@@ -284,21 +351,23 @@ class Scheduler:
     def step(self, work: Work, logits: Tensor) -> None:
         """Take in a step's results. `logits` has a row for each sequence in `work`."""
         self.stats.count_work(work)
-        ready = {}
+        ready = {}  # each sequence that is due its next token, and its row
         for row, (seq, count) in enumerate(work):
             seq.num_computed += count
             if seq.num_computed == len(seq.tokens):  # or else it is in mid-prefill
                 ready[seq] = row
         self.measure()
+        order = list(self.running)
         self.extend(ready, logits)
-        self.line_up()
+        self.line_up(order)
 
     def extend(self, ready: dict[Sequence, int], logits: Tensor) -> None:
         """Append each sequence's next token, chosen from its row of the logits."""
         self.fork_samples(ready)
         for seq, token in sampling.next_tokens(ready, logits):
             seq.tokens.append(token)
-            if seq.request.finish_if_done(seq.sample, seq.tokens, self.stats.steps):
+            done = seq.request.finish_if_done(seq.sample, seq.tokens, self.stats.steps)
+            if done:
                 self.stop(seq)
 
     def stop(self, seq: Sequence) -> None:
@@ -310,38 +379,51 @@ class Scheduler:
         seq.status = Status.FINISHED
 
     def measure(self) -> None:
-        """Count the waste: empty slots at the tables' ends. A shared end counts once."""
-        size, seqs = self.blocks.block_size, self.running
-        held = (self.blocks.num_blocks - len(self.blocks.free)) * size
-        empty = {s.block_table[-1]: len(s.block_table) * size - s.num_computed for s in seqs}
-        self.stats.record(len(seqs), held, sum(empty.values()), spared(seqs, size, held))
+        """Count the waste: the slots after each sequence's last token."""
+        block_size = self.blocks.block_size
+        held = (self.blocks.num_blocks - len(self.blocks.free)) * block_size
+        empty_slots = {}  # by last block, so that a shared one counts once
+        for seq in self.running:
+            slots = len(seq.block_table) * block_size
+            empty_slots[seq.block_table[-1]] = max(slots - len(seq.tokens), 0)
+        saved = spared(self.running, block_size, held)
+        self.stats.record(len(self.running), held, sum(empty_slots.values()), saved)
+
+    # The rest of this class belongs to part 3: several answers from one prefill.
 
     def fork_samples(self, ready: dict[Sequence, int]) -> None:
-        """Part 3, like the rest of this class: several answers from one prefill."""
+        """Once a prompt is computed, fork it for each further answer that is wanted."""
         for seq, row in list(ready.items()):
-            for sample in range(seq.request.forks_due(seq.tokens)):
-                ready[self.fork(seq, sample + 1)] = row
-
-    def line_up(self) -> None:
-        """Forks take their request's place in line, and wait if too many are running."""
-        running = [seq for seq in self.running if seq.status is Status.RUNNING]
-        self.running = sorted(running, key=lambda seq: seq.request.arrival)
-        while len(self.running) > self.max_running:
-            self.make_room(self.running)
+            for sample in range(1, 1 + seq.request.forks_due(seq.tokens)):
+                child = self.fork(seq, sample)
+                ready[child] = row  # it draws its own token from the same logits
 
     def fork(self, parent: Sequence, sample: int) -> Sequence:
         """A second sequence with the same past: a new table with the same blocks."""
         assert isinstance(self.blocks, BlockManager), "a fork needs part 3"
         child = Sequence(parent.request, parent.tokens, sample)
         self.blocks.share(child, parent.block_table)
-        child.num_computed, child.hashes = parent.num_computed, list(parent.hashes)
+        child.num_computed = parent.num_computed
+        child.hashes = list(parent.hashes)
         child.status = Status.RUNNING
         self.running.append(child)
         return child
 
+    def line_up(self, order: list[Sequence]) -> None:
+        """Move this step's forks up behind their request. The others keep their `order`."""
+        place = {seq: index for index, seq in enumerate(order)}
+        place_of_request = {seq.request: index for index, seq in enumerate(order)}
+        running = [seq for seq in self.running if seq.status is Status.RUNNING]
+        for seq in running:
+            if seq not in place:
+                place[seq] = place_of_request.get(seq.request, len(order))
+        self.running = sorted(running, key=lambda seq: place[seq])
+        while len(self.running) > self.max_running:  # the forks may have been too many
+            self.make_room(self.running)
+
 
 def decode(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator[Work]:
-    """Run until every request is answered, pausing after each step for any onlooker."""
+    """Run until every request is answered. It yields after each step, to show progress."""
     while scheduler.waiting or scheduler.running:
         work = scheduler.schedule()  # 1. choose the batch, and give its tokens slots
         assert work, "an empty step: sequences are left, but none could be scheduled"
@@ -354,7 +436,11 @@ def decode(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator[
 
 
 class BlockManager(BlockPool):
-    """The pool, with reference counts, copy-on-write and a prefix cache."""
+    """The pool, with reference counts, copy-on-write and a prefix cache.
+
+    The prefix cache finds a full block by a hash of its tokens, so that prompts which
+    begin alike can share it. A block stays in it even when free, until it is taken.
+    """
 
     def __init__(
         self, num_blocks: int, block_size: int, prefix_cache: bool = True, on_copy: Copy = None
@@ -362,20 +448,26 @@ class BlockManager(BlockPool):
         super().__init__(num_blocks, block_size)
         self.ref_count = [0] * num_blocks  # how many tables point to each block
         self.on_copy = on_copy or (lambda source, target: None)  # KVCache.copy, if any
-        self.prefix_cache, self.copies = prefix_cache, 0
+        self.copies = 0  # for the stats
+        self.prefix_cache = prefix_cache  # whether to use it
         self.block_of: dict[bytes, int] = {}  # the prefix cache: hash -> physical block
         self.hash_of: dict[int, bytes] = {}  # and the reverse
 
     def allocate(self, seq: Sequence) -> bool:
-        """As before, but reuse a cached beginning, and copy on write after a fork."""
+        """As in BlockPool, but reuse a cached beginning, and never write in a shared block."""
         table = seq.block_table
         hits = [] if table else self.cached_prefix(seq)  # when it starts or restarts
-        in_use = sum(self.ref_count[block] > 0 for block in hits)  # others are free ones
-        missing = self.blocks_for(len(seq.tokens)) - len(table) - in_use  # to be taken
-        logical = seq.num_computed // self.block_size  # where the next token goes
+        logical = seq.num_computed // self.block_size  # where its next token goes
         must_copy = logical < len(table) and self.ref_count[table[logical]] > 1
-        if missing + (1 if must_copy else 0) > len(self.free):
+
+        # A hit that another table holds costs no free block. Every other entry costs one.
+        hits_in_use = [block for block in hits if self.ref_count[block] > 0]
+        needed = self.blocks_for(len(seq.tokens)) - len(table) - len(hits_in_use)
+        if must_copy:
+            needed += 1
+        if needed > len(self.free):
             return False
+
         if must_copy:
             self.copy_on_write(seq, logical)
         self.share(seq, hits)
@@ -391,17 +483,19 @@ class BlockManager(BlockPool):
 
     def copy_on_write(self, seq: Sequence, logical: int) -> None:
         """Give seq a copy of its own in place of a shared block."""
-        shared, own = seq.block_table[logical], self.take()
+        shared = seq.block_table[logical]
+        own = self.take()
         self.on_copy(shared, own)
         seq.block_table[logical] = own
         self.give_back(shared)
         self.copies += 1
 
     def take(self) -> int:
-        """A free block stays in the prefix cache until now, when it is to be reused."""
+        """The block is about to be overwritten, so it leaves the prefix cache."""
         block = super().take()
         if block in self.hash_of:
-            del self.block_of[self.hash_of.pop(block)]
+            old_hash = self.hash_of.pop(block)
+            del self.block_of[old_hash]
         self.ref_count[block] = 1
         return block
 
@@ -410,7 +504,7 @@ class BlockManager(BlockPool):
         self.ref_count[block] -= 1
         if self.ref_count[block] == 0:
             super().give_back(block)
-            if block not in self.hash_of:  # nothing cached: to be taken first
+            if block not in self.hash_of:  # it holds nothing to reuse, so take it first
                 self.free.move_to_end(block, last=False)
 
     def block_hash(self, seq: Sequence, logical: int) -> bytes:
@@ -424,39 +518,55 @@ class BlockManager(BlockPool):
 
     def cached_prefix(self, seq: Sequence) -> list[int]:
         """Blocks that hold seq's beginning. Never its last token: we need its logits."""
-        full = range((len(seq.tokens) - 1) // self.block_size)
-        found = (self.block_of.get(self.block_hash(seq, logical), -1) for logical in full)
-        return list(takewhile(lambda block: block >= 0, found))  # up to the first miss
+        hits = []
+        for logical in range((len(seq.tokens) - 1) // self.block_size):
+            block = self.block_of.get(self.block_hash(seq, logical))
+            if block is None:
+                break
+            hits.append(block)
+        return hits
 
     def publish(self, seq: Sequence, start: int, end: int) -> None:
-        """Offer the blocks that tokens[start:end] fill, even to others in this step."""
-        # That is safe because KVCache.attend writes all new keys before it reads any.
+        """Put the blocks that tokens[start:end] will fill into the prefix cache.
+
+        Another sequence may share them in this very step. That is safe, because
+        KVCache.attend writes all new keys and values before it reads any.
+        """
+        if not self.prefix_cache:
+            return
         for logical in range(start // self.block_size, end // self.block_size):
-            if self.prefix_cache and self.block_hash(seq, logical) not in self.block_of:
-                block, key = seq.block_table[logical], self.block_hash(seq, logical)
-                self.block_of[key], self.hash_of[block] = block, key
+            block = seq.block_table[logical]
+            new_hash = self.block_hash(seq, logical)
+            if new_hash not in self.block_of:
+                self.block_of[new_hash] = block
+                self.hash_of[block] = new_hash
 
 
 # ---- Running it ----------------------------------------------------------------------
 
 
 def start(
-    run: Run, cache: KVCache, scheduler_cls: Any = Scheduler, pool_cls: Any = BlockManager
+    run: Run,
+    cache: KVCache,
+    scheduler_cls: Callable[..., Scheduler] = Scheduler,
+    pool_cls: Callable[..., BlockPool] = BlockManager,
 ) -> Scheduler:
-    """Queue the run's requests. `kind` and `pool` let others swap in subclasses."""
-    blocks = pool_cls(run.num_blocks, run.block_size, run.options.prefix_cache, cache.copy)
-    scheduler: Scheduler = scheduler_cls(
-        blocks, run.options.max_batch_tokens, run.options.max_running
-    )
-    run.stats, run.blocks = scheduler.stats, scheduler.blocks  # for the printout
+    """Make a pool and a scheduler, and queue the run's requests."""
+    options = run.options
+    blocks = pool_cls(run.num_blocks, run.block_size, options.prefix_cache, cache.copy)
+    scheduler = scheduler_cls(blocks, options.max_batch_tokens, options.max_running)
     for request in run.requests:
         scheduler.add(request)
+    # The printout reads these two.
+    run.stats = scheduler.stats
+    run.blocks = scheduler.blocks
     return scheduler
 
 
 def generate(run: Run) -> Iterator[Work]:
     cache = KVCache(run)
-    return decode(start(run, cache), cache.compute)
+    scheduler = start(run, cache)
+    return decode(scheduler, cache.compute)
 
 
 if __name__ == "__main__":
