@@ -30,12 +30,14 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
+    min_p: float = 0.0  # drop the tokens whose chance is under this share of the likeliest one's
 
     def __post_init__(self) -> None:
         limits.check_whole("n", self.n, 1, limits.MAX_SAMPLES)
         limits.check_temperature("temperature", self.temperature)
         limits.check_fraction("top_p", self.top_p)
         limits.check_whole("top_k", self.top_k, -1)
+        limits.check_between("min_p", self.min_p, 0, 1)
         limits.check_between("presence_penalty", self.presence_penalty, -2, 2)
         limits.check_between("frequency_penalty", self.frequency_penalty, -2, 2)
         limits.check_between("repetition_penalty", self.repetition_penalty, 0.001, 1000)
@@ -54,7 +56,7 @@ class SamplingParams:
     @property
     def adjusts_logits(self) -> bool:
         penalizes = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalizes or self.logit_bias)
+        return bool(penalizes or self.logit_bias or self.min_p)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

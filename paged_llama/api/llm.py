@@ -1,110 +1,82 @@
 """The engine for notebooks and programs, in vLLM's names."""
 
-from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from copy import copy
-from dataclasses import dataclass, field, replace
-from os import PathLike, fspath
-from typing import Any, cast
+import inspect
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn, cast
+
+from tqdm import tqdm
 
 from paged_llama import paged
-from paged_llama.api import inputs
-from paged_llama.api.engine import KEYWORDS, Engine, Gain
+from paged_llama.api import inputs, schedulers
+from paged_llama.api.engine import Engine
 from paged_llama.api.inputs import Input
+from paged_llama.api.keywords import errors_in_keywords
+from paged_llama.api.outputs import Call, CompletionOutput, RequestOutput, snapshot
 from paged_llama.base import limits
-from paged_llama.base.errors import BadInput, keywords
+from paged_llama.base.errors import BadInput
 from paged_llama.base.units import parse_size
 from paged_llama.options import Options, default_model
-from paged_llama.request import Logprobs, Request
 from paged_llama.run import prepare
-from paged_llama.sampling_params import SamplingParams as SamplingParams
+from paged_llama.sampling_params import SamplingParams
 
-Conversation = Sequence[Mapping[str, Any]]
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+
+Conversation = Sequence[Mapping[str, object]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-_DTYPES = {"half": "float16", "float": "float32"}  # vLLM takes these too
+# True, False, None for "on a terminal", or a function that makes the bar, as `tqdm` does.
+UseTqdm = bool | None | Callable[..., "tqdm[NoReturn]"]
 
-
-@dataclass
-class CompletionOutput:
-    index: int
-    text: str
-    token_ids: list[int] = field(repr=False)
-    finish_reason: str | None  # "stop" or "length"; None while it is being streamed
-    logprobs: list[Logprobs] | None = field(default=None, repr=False)
-    cumulative_logprob: float | None = field(default=None, repr=False)
-
-
-@dataclass
-class RequestOutput:
-    request_id: str  # its place among the call's prompts
-    prompt: str
-    prompt_token_ids: list[int] = field(repr=False)
-    outputs: list[CompletionOutput]
-    finished: bool
-    num_cached_tokens: int
-    prompt_logprobs: list[Logprobs | None] | None = field(default=None, repr=False)
-
-
-class _Call:
-    """One call's requests, and the steps that have given them tokens since it last looked."""
-
-    def __init__(self, requests: list[Request]) -> None:
-        self.steps: deque[list[Gain]] = deque()
-        self.unfinished = sum(request.samples for request in requests)
-        self.results: dict[Request, RequestOutput] = {}
-        for index, request in enumerate(requests):
-            outputs = [CompletionOutput(i, "", [], None) for i in range(request.samples)]
-            result = RequestOutput(str(index), request.text, request.prompt, outputs, False, 0)
-            self.results[request] = result
-
-    def take_step(self) -> list[RequestOutput]:
-        """Bring the results up to the next step, and return those that it changed."""
-        changed = {}
-        for gain in self.steps.popleft():
-            changed[gain.request] = result = self.results[gain.request]
-            output = result.outputs[gain.sample]
-            output.token_ids += gain.token_ids
-            output.text += gain.text
-            output.finish_reason = gain.finish_reason
-            result.num_cached_tokens = gain.request.cached_tokens or 0
-            result.prompt_logprobs = gain.request.prompt_logprobs
-            for token, scores in zip(gain.token_ids, gain.logprobs or (), strict=False):
-                output.logprobs = output.logprobs or []
-                output.logprobs.append(scores)
-                output.cumulative_logprob = (output.cumulative_logprob or 0) + scores[token].logprob
-            if gain.finish_reason:
-                self.unfinished -= 1
-                result.finished = all(each.finish_reason for each in reversed(result.outputs))
-        return list(changed.values())
+# As in vLLM. The rest of a GPU is left for other work, such as a second LLM in a notebook.
+DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM takes these too
 
 
 class LLM:
-    """A model and one pool of blocks, whose prefix cache lasts from call to call."""
+    """A model and one pool of blocks, whose prefix cache lasts from call to call.
+
+    docs/python.md describes the keywords. `enforce_eager` forbids CUDA graphs, and as the
+    engine uses none, both of its values are honoured.
+    """
 
     def __init__(
         self,
-        model: str | PathLike[str] | None = None,
+        model: str | os.PathLike[str] | None = None,
         *,
         dtype: str = "auto",
+        quantization: str | None = None,
         device: str = "auto",
         attention: str = "auto",
         kv_memory: int | str | None = None,
+        gpu_memory_utilization: float | None = None,
         num_blocks: int | None = None,
         block_size: int | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = Options.max_running,
         max_num_batched_tokens: int = Options.max_batch_tokens,
         enable_prefix_caching: bool = True,
+        enforce_eager: bool = False,
+        scheduler_cls: type[paged.Scheduler] | str | None = None,
         seed: int = 0,
+        **unknown: NoReturn,
     ) -> None:
+        _refuse_keywords(unknown)
         dtype = str(dtype).removeprefix("torch.")
-        with keywords(KEYWORDS):
+        if gpu_memory_utilization is None and kv_memory is None and num_blocks is None:
+            gpu_memory_utilization = DEFAULT_GPU_MEMORY_UTILIZATION
+        if scheduler_cls is not None:
+            scheduler_cls = schedulers.find_class(scheduler_cls)
+
+        with errors_in_keywords():
             options = Options(
-                model=default_model() if model is None else fspath(model),
-                dtype=_DTYPES.get(dtype, dtype),
+                model=default_model() if model is None else os.fspath(model),
+                dtype=_DTYPE_ALIASES.get(dtype, dtype),
+                quantization=quantization,
                 device=str(device),
                 attention=attention,
                 kv_memory=parse_size(kv_memory) if isinstance(kv_memory, str) else kv_memory,
+                gpu_memory_utilization=gpu_memory_utilization,
                 num_blocks=num_blocks,
                 block_size=block_size,
                 max_seq_len=max_model_len,
@@ -112,8 +84,13 @@ class LLM:
                 max_batch_tokens=max_num_batched_tokens,
                 prefix_cache=enable_prefix_caching,
             )
-            self.engine = Engine(prepare(options, with_prompts=False), inputs.plain(seed))
-        self._calls: set[_Call] = set()
+            run = prepare(options, with_prompts=False)
+            self.engine = Engine(run, cast(int, inputs.to_builtin(seed)), scheduler_cls)
+        self._calls: set[Call] = set()  # those whose requests are in the engine
+
+    def __setattr__(self, name: str, value: object) -> None:
+        schedulers.refuse_assignment(name)
+        super().__setattr__(name, value)
 
     @property
     def blocks(self) -> paged.BlockManager:
@@ -123,12 +100,24 @@ class LLM:
         """Start again from an empty pool."""
         self.engine.reset_prefix_cache()
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call with no `sampling_params` uses: the model's generation_config.json."""
+        return self.engine.default_params()
+
     def generate(
-        self, prompts: Input | Iterable[Input], sampling_params: Params = None
+        self,
+        prompts: Input | Iterable[Input],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: UseTqdm = None,
     ) -> list[RequestOutput]:
         """Continue each prompt as it stands, with no chat template."""
-        call = self._check(prompts, sampling_params)
-        deque(self._follow(call), maxlen=0)
+        call = self._prepare_call(prompts, sampling_params)
+        with _progress_bar(use_tqdm, len(call.results)) as bar, self._running(call):
+            while call.unfinished_answers:
+                finished = [result for result in self._advance(call) if result.finished]
+                if finished:
+                    bar.update(len(finished))
         return list(call.results.values())
 
     def chat(
@@ -136,65 +125,91 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: UseTqdm = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them, through the chat template."""
-        given = inputs.plain(messages)
-        several = isinstance(given, list) and all(isinstance(item, list) for item in given)
-        kwargs = {"chat_template_kwargs": chat_template_kwargs}
-        prompts = [{"messages": turns, **kwargs} for turns in (given if several else [given])]
-        return self.generate(prompts, sampling_params)
+        prompts = [
+            {"messages": turns, "chat_template_kwargs": chat_template_kwargs}
+            for turns in inputs.list_conversations(messages)
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def stream(
         self, prompts: Input | Iterable[Input], sampling_params: Params = None
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, but yields a request's result so far whenever it gains a token."""
-        results = self._follow(self._check(prompts, sampling_params), copies=True)
-        next(results)  # joins the batch now, and from here on leaves it when closed or dropped
-        return cast(Generator[RequestOutput, None, None], results)
+        stream = self._stream(self._prepare_call(prompts, sampling_params))
+        # Run it to its first yield. Its requests are then queued, and closing or dropping the
+        # generator takes them out again, even if it is never read.
+        next(stream)
+        return cast(Generator[RequestOutput, None, None], stream)
 
-    def _check(self, prompts: Input | Iterable[Input], params: Params) -> _Call:
+    def _stream(self, call: Call) -> Generator[RequestOutput | None, None, None]:
+        with self._running(call):
+            yield None
+            while call.unfinished_answers:
+                for result in self._advance(call):
+                    yield snapshot(result)
+
+    def _prepare_call(self, prompts: Input | Iterable[Input], sampling_params: Params) -> Call:
         """Check everything before any work, so that an error costs no answer."""
-        given = inputs.several(prompts)
-        one: Any = SamplingParams() if params is None else params
-        each = list(one) if isinstance(one, Iterable) else [one] * len(given)
-        if len(each) != len(given) or not all(isinstance(p, SamplingParams) for p in each):
-            raise BadInput("give one SamplingParams, or a list with one for each prompt")
-        if sum(p.n for p in each) > limits.MAX_SEQUENCES:
-            raise BadInput(f"one call may ask for at most {limits.MAX_SEQUENCES:,} answers")
-        pairs = enumerate(zip(given, each, strict=True), 1)
-        return _Call([self.engine.prepare(prompt, p, number) for number, (prompt, p) in pairs])
+        prompt_list = inputs.list_prompts(prompts)
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        params_list = _params_for_each(sampling_params, len(prompt_list))
+        requests = [
+            self.engine.prepare(prompt, params_list[index], number=index + 1)
+            for index, prompt in enumerate(prompt_list)
+        ]
+        return Call(requests)
 
-    def _follow(
-        self, call: _Call, copies: bool = False
-    ) -> Generator[RequestOutput | None, None, None]:
-        """Join the batch, yield None, and then yield each result as it changes."""
+    @contextmanager
+    def _running(self, call: Call) -> Iterator[None]:
+        """Queue the call's requests. However it ends, they leave and free their blocks."""
         try:
             self._calls.add(call)
             for request in call.results:
                 self.engine.add(request)
-            yield None
-            while call.unfinished:
-                while not call.steps:
-                    self._step()
-                for result in call.take_step():
-                    yield _copy(result) if copies else result
+            yield
         finally:
             self.engine.abort(*call.results)
             self._calls.discard(call)
 
-    def _step(self) -> None:
-        """Advance every call's requests. A paused stream finds its tokens when it resumes."""
-        if not self.engine.busy:
-            raise RuntimeError("this stream's request was aborted, or lost to an interrupt")
-        gains = self.engine.step()
-        for call in list(self._calls):  # a dropped stream can be collected meanwhile
-            if own := [gain for gain in gains if gain.request in call.results]:
-                call.steps.append(own)
+    def _advance(self, call: Call) -> list[RequestOutput]:
+        """Step until this call gains a token, and return the results that changed."""
+        while not call.unread_steps:
+            if not self.engine.busy:
+                raise RuntimeError(
+                    "an unfinished request is no longer in the scheduler: it was aborted, "
+                    "the scheduler dropped it, or it was lost to an interrupt"
+                )
+            with errors_in_keywords():
+                gains = self.engine.step()
+            # A copy, as the garbage collector may close a stream during the loop.
+            for open_call in list(self._calls):
+                open_call.receive_step(gains)
+        return call.read_step()
 
 
-def _copy(result: RequestOutput) -> RequestOutput:
-    outputs = [copy(each) for each in result.outputs]
-    for each in outputs:  # later steps add to these lists
-        each.token_ids, each.logprobs = copy(each.token_ids), copy(each.logprobs)
-    return replace(result, outputs=outputs)
+def _params_for_each(given: object, num_prompts: int) -> list[SamplingParams]:
+    each: list[Any] = list(given) if isinstance(given, Iterable) else [given] * num_prompts
+    if len(each) != num_prompts or not all(isinstance(item, SamplingParams) for item in each):
+        raise BadInput("give one SamplingParams, or a list with one for each prompt")
+    if sum(params.n for params in each) > limits.MAX_SEQUENCES:
+        raise BadInput(f"one call may ask for at most {limits.MAX_SEQUENCES:,} answers")
+    return each
+
+
+def _progress_bar(use_tqdm: UseTqdm, num_prompts: int) -> "tqdm[NoReturn]":
+    if callable(use_tqdm):
+        return use_tqdm(total=num_prompts, desc="Processed prompts")
+    disable = None if use_tqdm is None else not use_tqdm  # with None, tqdm looks for a terminal
+    return tqdm(total=num_prompts, desc="Processed prompts", disable=disable)
+
+
+def _refuse_keywords(unknown: Mapping[str, object]) -> None:
+    """vLLM has many keywords that we lack, so list those that we have."""
+    if unknown:
+        known = ", ".join(inspect.getfullargspec(LLM.__init__).kwonlyargs)
+        raise BadInput(f"LLM has no keyword {', '.join(unknown)}. It takes model, {known}")

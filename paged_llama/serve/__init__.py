@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP server over the engine. `command` runs it."""
+"""OpenAI's HTTP API over the engine. worker.py is the place to start reading."""

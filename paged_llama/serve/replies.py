@@ -1,142 +1,219 @@
-"""From what the engine's sequences gain to OpenAI's JSON, whole or in chunks."""
+"""From the engine's gains to OpenAI's JSON.
 
-import json
+Each gain becomes a chunk. A stream sends the chunks as they come. Any other reply merges them as
+a streaming client would, so the two kinds of reply cannot disagree.
+"""
+
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
-from paged_llama.api.engine import Gain
+from paged_llama.api.gains import Gain
 from paged_llama.model.tokenizer import Tokenizer
 from paged_llama.request import Logprob, Logprobs, Request
-from paged_llama.serve.protocol import Ask, Chat, Completion
+from paged_llama.serve.encoding import EncodedList, Json, to_json
+from paged_llama.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 
-Json = dict[str, Any]
-encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so no text can break an event
-
-
-def _dumps(value: Any) -> str:
-    """JSON, but that the items of lists are encoded already: see `Reply`."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f'"{key}":{_dumps(item)}' for key, item in value.items()) + "}"
-    return f"[{','.join(value)}]" if isinstance(value, list) else encode(value)
+LOWEST_LOGPROB = -9999.0  # it stands for minus infinity, which JSON lacks
 
 
-def _join(whole: Json, part: Json) -> None:
-    """Add a chunk's choice to the earlier ones, as a client does."""
-    for key, new in part.items():
-        if isinstance(old := whole.get(key), dict):
-            _join(old, new)
-        elif isinstance(old, str | list):
-            whole[key] += new
+def event(data: str) -> str:
+    """One server-sent event of a stream."""
+    return f"data: {data}\n\n"
+
+
+class Reply(ABC):
+    """The reply to one HTTP request. It has a "choice" for each answer to each prompt."""
+
+    id_prefix: str  # of the reply's "id"
+    whole_object: str  # its "object"
+    chunk_object: str  # the "object" of a stream's chunks
+
+    def __init__(
+        self,
+        body: GenerationRequest,
+        requests: list[Request],
+        model_name: str,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self.body = body
+        self.requests = requests
+        self.tokenizer = tokenizer
+        self.header = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self.first_index = {request: i * request.samples for i, request in enumerate(requests)}
+        self.prompt_tokens = sum(len(request.prompt) for request in requests)
+        self.completion_tokens = 0
+        self.begun: set[int] = set()  # the choices that have had a gain
+        self.merged: dict[int, Json] = {}  # each choice so far, unless the reply is a stream
+
+    def add(self, gains: list[Gain]) -> str:
+        """A stream gets its next events. Any other reply keeps the gains for `finish`."""
+        options = self.body.stream_options
+        with_usage = options.include_usage and options.continuous_usage_stats
+        events = []
+        for gain in gains:
+            index = self.first_index[gain.request] + gain.sample
+            is_first = index not in self.begun
+            self.begun.add(index)
+            for chunk in self._chunks(gain, is_first):
+                choice = {"index": index, "logprobs": None} | chunk
+                if self.body.stream:
+                    events.append(event(self._to_json([choice], with_usage)))
+                else:
+                    _merge(self.merged.setdefault(index, {}), choice)
+        return "".join(events)
+
+    def finish(self) -> str:
+        """The whole reply. For a stream, that is a last chunk with the usage and no choices."""
+        choices = [self.merged[index] for index in sorted(self.merged)]
+        return self._to_json(choices, with_usage=True)
+
+    @abstractmethod
+    def _chunks(self, gain: Gain, is_first: bool) -> Iterator[Json]:
+        """What a gain adds to its choice. This also counts its tokens."""
+
+    def _to_json(self, choices: list[Json], with_usage: bool) -> str:
+        usage = self._usage() if with_usage else None
+        return to_json(self.header | {"choices": choices, "usage": usage})
+
+    def _usage(self) -> Json:
+        cached_tokens = sum(request.cached_tokens or 0 for request in self.requests)
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+
+
+class ChatReply(Reply):
+    body: ChatRequest
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _chunks(self, gain: Gain, is_first: bool) -> Iterator[Json]:
+        key = "delta" if self.body.stream else "message"
+        if is_first:
+            # The role has a chunk of its own, because the official clients would count
+            # log-probabilities in a choice's first chunk twice.
+            opening = {"role": "assistant", "content": "", "refusal": None}
+            yield {key: opening, "finish_reason": None}
+
+        self.completion_tokens += len(gain.token_ids)
+        chunk: Json = {key: {"content": gain.text}, "finish_reason": gain.finish_reason}
+        if gain.logprobs:
+            content = EncodedList(map(self._token_logprobs, gain.token_ids, gain.logprobs))
+            chunk["logprobs"] = {"content": content, "refusal": None}
+        yield chunk
+
+    def _token_logprobs(self, chosen: int, entries: Logprobs) -> Json:
+        likeliest = _by_rank(entries)[: self.body.top_logprobs]
+        top = [self._describe(token, entries[token]) for token in likeliest]
+        return self._describe(chosen, entries[chosen]) | {"top_logprobs": top}
+
+    def _describe(self, token: int, entry: Logprob) -> Json:
+        return {
+            "token": entry.decoded_token,
+            "logprob": _finite(entry),
+            "bytes": list(self.tokenizer.token_bytes(token)),
+        }
+
+
+class CompletionReply(Reply):
+    body: CompletionRequest
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+
+    def _chunks(self, gain: Gain, is_first: bool) -> Iterator[Json]:
+        request = gain.request
+        if self.body.token_limit == 0:  # the engine always adds a token, and nobody asked for it
+            gain = replace(gain, token_ids=[], text="", logprobs=[], finish_reason="length")
+        self.completion_tokens += len(gain.token_ids)
+
+        with_prompt = is_first and self.body.echo
+        text = request.text + gain.text if with_prompt else gain.text
+        chunk: Json = {"text": text, "finish_reason": gain.finish_reason}
+        if self.body.logprobs is not None:
+            chunk["logprobs"] = self._logprobs(gain, self.body.logprobs, with_prompt)
+        if is_first and self.body.prompt_logprobs is not None:
+            chunk["prompt_logprobs"] = EncodedList(map(_by_id, request.prompt_logprobs or []))
+        yield chunk
+
+    def _logprobs(self, gain: Gain, num_top: int, with_prompt: bool) -> Json:
+        """OpenAI's form: four lists, each with an item for every token."""
+        request = gain.request
+        tokens: list[int] = []
+        scores: list[Logprobs | None] = []  # None for a prompt's first token
+        offsets: list[int] = []
+        if with_prompt:
+            tokens += request.prompt
+            scores += request.prompt_logprobs or []
+            offsets += self.tokenizer.offsets(request.prompt, request.text)
+
+        answer_start = len(request.text) if self.body.echo else 0
+        tokens += gain.token_ids
+        scores += gain.logprobs or []
+        offsets += [answer_start + gain.offset] * len(gain.token_ids)
+
+        scored = list(zip(tokens, scores, strict=True))
+        chosen = (_finite(entries[token]) if entries else None for token, entries in scored)
+        top = (_by_text(entries, token, num_top) if entries else None for token, entries in scored)
+        return {
+            "tokens": EncodedList(map(self.tokenizer.token_name, tokens)),
+            "token_logprobs": EncodedList(chosen),
+            "top_logprobs": EncodedList(top),
+            "text_offset": EncodedList(offsets),
+        }
+
+
+def _merge(whole: Json, chunk: Json) -> None:
+    """Add a chunk to the earlier ones: texts and lists grow, and other values are replaced."""
+    for key, new in chunk.items():
+        old = whole.get(key)
+        if isinstance(old, dict):
+            _merge(old, new)
+        elif isinstance(old, EncodedList):
+            old.items += new.items
+        elif isinstance(old, str):
+            whole[key] = old + new
         else:
             whole[key] = new
 
 
-class Reply:
-    """Encodes each token as it comes. One long call of the encoder would stop every thread."""
-
-    def __init__(self, ask: Ask, requests: list[Request], model: str, tokenizer: Tokenizer) -> None:
-        self.ask, self.requests, self.tokenizer = ask, requests, tokenizer
-        self.first_index = {request: i * ask.n for i, request in enumerate(requests)}
-        self.prompt_tokens = sum(len(request.prompt) for request in requests)
-        self.tokens = 0
-        self.choices: dict[int, Json] = {}  # those begun, and unless streamed, all that they hold
-        prefix, kind = "cmpl", "text_completion"
-        if isinstance(ask, Chat):
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if ask.stream else "chat.completion"
-        name = f"{prefix}-{uuid.uuid4().hex}"
-        self.head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
-
-    def add(self, gains: list[Gain]) -> str:
-        """The events for these, if it is a stream. Otherwise they are kept for `whole`."""
-        options, events = self.ask.stream_options, []
-        running_total = options.include_usage and options.continuous_usage_stats
-        for choice in (choice for gain in gains for choice in self._choices(gain)):
-            if self.ask.stream:
-                events.append(f"data: {self._body([choice], running_total)}\n\n")
-            else:
-                _join(self.choices[choice["index"]], choice)
-        return "".join(events)
-
-    def whole(self) -> str:
-        """For a stream, this is the chunk that ends it with its usage."""
-        return self._body([choice for _, choice in sorted(self.choices.items()) if choice], True)
-
-    def _body(self, choices: list[Json], counted: bool) -> str:
-        cached = sum(request.cached_tokens or 0 for request in self.requests) if counted else 0
-        usage = {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.tokens,
-            "total_tokens": self.prompt_tokens + self.tokens,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
-        rest = {"choices": list(map(_dumps, choices)), "usage": usage if counted else None}
-        return _dumps(self.head | rest)
-
-    def _choices(self, gain: Gain) -> Iterator[Json]:
-        """A choice for each chunk that the gain makes."""
-        ask, index = self.ask, self.first_index[gain.request] + gain.sample
-        first, choice = index not in self.choices, {"index": index, "logprobs": None}
-        self.choices.setdefault(index, {})
-        if isinstance(ask, Chat):
-            key = "delta" if ask.stream else "message"
-            if first:  # the official clients would count log-probabilities in this one twice
-                opening = {"role": "assistant", "content": "", "refusal": None}
-                yield choice | {key: opening, "finish_reason": None}
-            part: Json = {key: {"content": gain.text}}
-            if gain.logprobs:
-                content = [self._chat_logprobs(ask, gain.token_ids[0], gain.logprobs[0])]
-                part["logprobs"] = {"content": content, "refusal": None}
-        elif isinstance(ask, Completion):
-            gain = gain if ask.max_tokens else Gain(gain.request, 0, [], "", "length")
-            part = self._completion(ask, gain, first)
-        self.tokens += len(gain.token_ids)
-        yield choice | part | {"finish_reason": gain.finish_reason}
-
-    def _chat_logprobs(self, ask: Chat, chosen: int, entries: Logprobs) -> str:
-        def described(token: int) -> Json:
-            entry, data = entries[token], self.tokenizer.token_bytes(token)
-            return {"token": entry.decoded_token, "logprob": _finite(entry), "bytes": list(data)}
-
-        likeliest = sorted(entries, key=lambda token: entries[token].rank)[: ask.top_logprobs]
-        return encode(described(chosen) | {"top_logprobs": list(map(described, likeliest))})
-
-    def _completion(self, ask: Completion, gain: Gain, first: bool) -> Json:
-        request, start = gain.request, len(gain.request.text) if ask.echo else 0
-        part: Json = {"text": (request.text if first and ask.echo else "") + gain.text}
-        of_prompt = request.prompt_logprobs or []
-        if first and ask.prompt_logprobs is not None:  # vLLM's field
-            part["prompt_logprobs"] = [encode(each and _by_id(each)) for each in of_prompt]
-        if (top := ask.logprobs) is None:
-            return part
-        tokens, scores = gain.token_ids, [*(gain.logprobs or ())]
-        offsets = [start + gain.offset] * len(tokens)
-        if first and ask.echo:  # nothing predicts a prompt's first token, so its scores are null
-            offsets[:0] = self.tokenizer.offsets(request.prompt, request.text)
-            tokens, scores = request.prompt + tokens, of_prompt + scores
-        scored = list(zip(tokens, scores, strict=True))
-        columns: Json = {
-            "tokens": map(self.tokenizer.token_name, tokens),
-            "token_logprobs": (each and _finite(each[token]) for token, each in scored),
-            "top_logprobs": (each and _by_text(each, token, top) for token, each in scored),
-            "text_offset": offsets,
-        }
-        return part | {"logprobs": {name: list(map(encode, c)) for name, c in columns.items()}}
-
-
 def _finite(entry: Logprob) -> float:
-    return max(entry.logprob, -9999.0)  # JSON has no infinity
+    return max(entry.logprob, LOWEST_LOGPROB)
 
 
-def _by_id(entries: Logprobs) -> dict[int, Json]:
+def _by_rank(entries: Logprobs) -> list[int]:
+    """The tokens, likeliest first."""
+    return sorted(entries, key=lambda token: entries[token].rank)
+
+
+def _by_id(entries: Logprobs | None) -> dict[int, Json] | None:
+    """One position in vLLM's form."""
+    if entries is None:
+        return None
     return {token: vars(entry) | {"logprob": _finite(entry)} for token, entry in entries.items()}
 
 
-def _by_text(entries: Logprobs, chosen: int, top: int) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for token, entry in sorted(entries.items(), key=lambda pair: pair[1].rank):
-        if entry.rank <= top or token == chosen:  # prompt_logprobs may have asked for more
-            twin = entry.decoded_token in found  # Llama 2 has two tokens for each letter
-            found[f"token_id:{token}" if twin else entry.decoded_token] = _finite(entry)
-    return found
+def _by_text(entries: Logprobs, chosen: int, num_top: int) -> dict[str, float]:
+    """One position in OpenAI's form."""
+    by_text: dict[str, float] = {}
+    for token in _by_rank(entries):
+        entry = entries[token]
+        if entry.rank > num_top and token != chosen:
+            continue  # it is there for prompt_logprobs, which asked for more
+        name = entry.decoded_token
+        if name in by_text:  # Llama 2 has two tokens for each letter
+            name = f"token_id:{token}"
+        by_text[name] = _finite(entry)
+    return by_text

@@ -1,4 +1,4 @@
-"""The HTTP side: each route, the key, and an answer from its request's body to its last byte."""
+"""The HTTP side: each route, and an answer's way from the request's body to its last byte."""
 
 import asyncio
 import hmac
@@ -9,126 +9,176 @@ from functools import partial
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from paged_llama.api.engine import Gain
-from paged_llama.serve.protocol import ApiError, Chat, Completion, Kind, not_served, parse
-from paged_llama.serve.replies import Reply, encode
-from paged_llama.serve.worker import Job, Worker
+from paged_llama.api.gains import Gain
+from paged_llama.serve.encoding import to_json
+from paged_llama.serve.errors import ApiError, client_hung_up, model_not_found
+from paged_llama.serve.job import Job
+from paged_llama.serve.parsing import parse
+from paged_llama.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from paged_llama.serve.replies import ChatReply, CompletionReply, Reply, event
+from paged_llama.serve.worker import Worker
 
-MAX_BODY = 4_000_000  # bytes
-_GONE = 499, "the client hung up"  # nobody is left to see this
-_json = partial(Response, media_type="application/json")
-
-
-async def _refuse(http: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.scope['path']}")
-    error = error if isinstance(error, ApiError) else ApiError(*_GONE)
-    return _json(encode(error.body), error.status)
+MAX_BODY_BYTES = 4_000_000
 
 
-async def _body(http: Request) -> bytes:
+class Routes:
+    def __init__(self, worker: Worker, model_name: str, api_key: str | None) -> None:
+        self.worker = worker
+        self.engine = worker.engine
+        self.model_name = model_name
+        self.api_key = api_key
+        self.created = int(time.time())
+
+    def app(self) -> Starlette:
+        routes = [
+            Route("/v1/completions", self.complete, methods=["POST"]),
+            Route("/v1/chat/completions", self.chat, methods=["POST"]),
+            Route("/v1/models", self.list_models),
+            Route("/v1/models/{name:path}", self.get_model),
+            Route("/health", self.health),
+            Route("/metrics", self.metrics),
+        ]
+        handlers = dict.fromkeys([ApiError, HTTPException, ClientDisconnect], _error_response)
+        return Starlette(routes=routes, exception_handlers=handlers)
+
+    async def complete(self, http: HttpRequest) -> ASGIApp:
+        return await self._generate(http, CompletionRequest, CompletionReply)
+
+    async def chat(self, http: HttpRequest) -> ASGIApp:
+        return await self._generate(http, ChatRequest, ChatReply)
+
+    async def list_models(self, http: HttpRequest) -> Response:
+        self._check_key(http)
+        return _json_response(to_json({"object": "list", "data": [self._model_card()]}))
+
+    async def get_model(self, http: HttpRequest) -> Response:
+        name = http.path_params["name"]
+        if not name:  # the path is /v1/models/
+            return await self.list_models(http)
+        self._check_key(http)
+        if name != self.model_name:
+            raise model_not_found(name, self.model_name)
+        return _json_response(to_json(self._model_card()))
+
+    async def health(self, http: HttpRequest) -> Response:
+        return Response(status_code=503 if self.worker.closed else 200)
+
+    async def metrics(self, http: HttpRequest) -> Response:
+        text = generate_latest(self.worker.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    def _model_card(self) -> dict[str, object]:
+        return {
+            "id": self.model_name,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "paged-llama",
+            "root": self.engine.run.options.model,
+            "max_model_len": self.engine.max_model_len,
+        }
+
+    def _check_key(self, http: HttpRequest) -> None:
+        if self.api_key is None:
+            return
+        header = http.headers.get("authorization", "").encode("latin-1")  # the bytes as sent
+        scheme, _, key = header.partition(b" ")
+        # compare_digest takes the same time however much of the key is right.
+        matches = hmac.compare_digest(key.strip(), self.api_key.strip().encode())
+        if scheme.lower() != b"bearer" or not matches:
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    async def _generate(
+        self, http: HttpRequest, schema: type[GenerationRequest], reply_cls: type[Reply]
+    ) -> ASGIApp:
+        """Check a request, and return the function that Starlette calls to send its reply."""
+        self._check_key(http)
+        data = await _read_body(http)
+        arrived = time.monotonic()
+        self.worker.check_room()
+        # A long text takes a while to tokenize, and other clients must not wait for that.
+        body, requests = await asyncio.to_thread(parse, data, schema, self.engine, self.model_name)
+        reply = reply_cls(body, requests, self.model_name, self.engine.run.tokenizer)
+        return partial(self._send_reply, reply, arrived)
+
+    async def _send_reply(
+        self, reply: Reply, arrived: float, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        with self.worker.submit(reply.requests, arrived) as job:
+            watcher = asyncio.create_task(self._cancel_on_hang_up(job, receive))
+            try:
+                if reply.body.stream:
+                    stream = StreamingResponse(_events(job, reply), media_type="text/event-stream")
+                    await stream.stream_response(send)
+                else:
+                    response = _json_response(await _whole_reply(job, reply))
+                    await response(scope, receive, send)
+            finally:
+                watcher.cancel()
+
+    async def _cancel_on_hang_up(self, job: Job, receive: Receive) -> None:
+        """A request that is queued or not streamed sends nothing, so no failed write would tell."""
+        while True:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                self.worker.cancel(job, client_hung_up())
+                return
+
+
+async def _read_body(http: HttpRequest) -> bytes:
+    too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
     body = bytearray()
-    async for piece in http.stream():
+    async for piece in http.stream():  # a body that comes in chunks announces no length
         body += piece
-        if max(len(body), int(http.headers.get("content-length", 0))) > MAX_BODY:
-            raise ApiError(413, f"the body is over the limit of {MAX_BODY:,} bytes")
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
     return bytes(body)
-
-
-async def _add(reply: Reply, gains: list[Gain]) -> str:
-    """Log-probabilities can be so many that other clients would wait, so they get a thread."""
-    scored = gains[0].logprobs or gains[0].request.prompt_logprobs
-    return await asyncio.to_thread(reply.add, gains) if scored else reply.add(gains)
 
 
 async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
     """A chunk for each token. Benchmarks time the first one, so none comes before a token."""
     try:
         async for gains in job.gains():
-            events, job.sending = await _add(reply, gains), True
+            events = await _add_gains(reply, gains)
+            job.sending = True
             yield events
             job.sending = False
-        if reply.ask.stream_options.include_usage:
-            yield f"data: {reply.whole()}\n\n"
-    except ApiError as error:  # the status has been sent already
-        yield f"data: {encode(error.body)}\n\n"
-    yield "data: [DONE]\n\n"
+        if reply.body.stream_options.include_usage:
+            yield event(reply.finish())
+    except ApiError as error:  # the status has been sent already, so it goes in the stream
+        yield event(error.to_json())
+    yield event("[DONE]")
 
 
-class Api:
-    def __init__(self, worker: Worker, model: str, key: str | None) -> None:
-        self.worker, self.model, self.key = worker, model, key
-        self.created = int(time.time())
+async def _whole_reply(job: Job, reply: Reply) -> str:
+    async for gains in job.gains():
+        await _add_gains(reply, gains)
+    return await asyncio.to_thread(reply.finish)
 
-    def app(self, origins: list[str]) -> ASGIApp:
-        routes = [
-            Route("/v1/completions", partial(self.generate, Completion), methods=["POST"]),
-            Route("/v1/chat/completions", partial(self.generate, Chat), methods=["POST"]),
-            Route("/v1/models", self.models),
-            Route("/v1/models/{name:path}", self.models),
-            Route("/health", self.health),
-            Route("/metrics", self.metrics),
-        ]
-        handlers = dict.fromkeys([ApiError, HTTPException, ClientDisconnect], _refuse)
-        app = Starlette(routes=routes, exception_handlers=handlers)
-        return CORSMiddleware(app, origins, ["GET", "POST"], ["*"]) if origins else app
 
-    async def health(self, http: Request) -> Response:
-        return Response(status_code=503 if self.worker.closed else 200)
+async def _add_gains(reply: Reply, gains: list[Gain]) -> str:
+    """Log-probabilities can be so many that other clients would wait, so they get a thread."""
+    first = gains[0]
+    if first.logprobs or first.request.prompt_logprobs:
+        return await asyncio.to_thread(reply.add, gains)
+    return reply.add(gains)
 
-    async def metrics(self, http: Request) -> Response:
-        text = generate_latest(self.worker.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    async def models(self, http: Request) -> Response:
-        self._check_key(http)
-        engine, name = self.worker.engine, http.path_params.get("name")
-        if name and name != self.model:
-            raise not_served(name, self.model)
-        model = {"id": self.model, "object": "model", "created": self.created}
-        model |= {"owned_by": "paged-llama", "root": engine.run.options.model}
-        model["max_model_len"] = engine.max_model_len
-        return _json(encode(model if name else {"object": "list", "data": [model]}))
+def _json_response(text: str) -> Response:
+    return Response(text, media_type="application/json")
 
-    async def generate(self, kind: Kind, http: Request) -> ASGIApp:
-        self._check_key(http)
-        body, arrived = await _body(http), time.monotonic()
-        self.worker.check_room()
-        engine = self.worker.engine  # a long text takes a while to tokenize
-        ask, requests = await asyncio.to_thread(parse, body, kind, engine, self.model)
-        reply = Reply(ask, requests, self.model, engine.run.tokenizer)
-        return partial(self._answer, reply, arrived)
 
-    def _check_key(self, http: Request) -> None:
-        scheme, _, given = http.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        right = hmac.compare_digest(given.strip(), (self.key or "").strip().encode())
-        if self.key and not (right and scheme.lower() == b"bearer"):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-
-    async def _answer(
-        self, reply: Reply, arrived: float, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        with self.worker.running(reply.requests, arrived) as job:
-            watcher = asyncio.create_task(self._end_on_hang_up(job, receive))
-            try:
-                if reply.ask.stream:
-                    stream = StreamingResponse(_events(job, reply), media_type="text/event-stream")
-                    await stream.stream_response(send)
-                else:
-                    async for gains in job.gains():
-                        await _add(reply, gains)
-                    await _json(await asyncio.to_thread(reply.whole))(scope, receive, send)
-            finally:
-                watcher.cancel()
-
-    async def _end_on_hang_up(self, job: Job, receive: Receive) -> None:
-        """A request that is queued or not streamed sends nothing, so no failed write would tell."""
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self.worker.end(job, ApiError(*_GONE))
+async def _error_response(http: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.to_response()
+    if isinstance(error, HTTPException):  # Starlette's own: no such route, or not by this method
+        message = f"{error.detail}: {http.method} {http.scope['path']}"
+        return ApiError(error.status_code, message).to_response()
+    return client_hung_up().to_response()

@@ -1,8 +1,12 @@
+import io
 import shutil
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
-from support import greedy, tokens
+from support import edit_json, greedy, pretend, tokens
+from tqdm import tqdm
 
 from paged_llama import LLM, SamplingParams
 
@@ -127,6 +131,12 @@ def test_errors_use_the_callers_names(tiny):
         ({"max_model_len": 5000}, "^max_model_len 5,000 is over"),
         ({"kv_memory": "1kB"}, "^a kv_memory of"),
         ({"kv_memory": "1GB", "num_blocks": 2}, "either kv_memory or num_blocks"),
+        ({"max_num_batched_tokens": 0}, "^max_num_batched_tokens must"),
+        ({"block_size": 1.5}, "^block_size must"),
+        ({"dtype": "int4"}, "^dtype must"),
+        ({"quantization": "awq"}, "^quantization must"),
+        ({"gpu_memory_utilization": 50}, "^gpu_memory_utilization must"),
+        ({"tensor_parallel_size": 2}, "no keyword tensor_parallel_size.*max_model_len"),
     ]:
         with pytest.raises(ValueError, match=words):
             LLM(tiny, **settings)
@@ -154,6 +164,86 @@ def test_vllms_habits(tiny, form):
     asked = SamplingParams(max_tokens=np.int64(1), stop_token_ids=np.array([1, 2]))
     (result,) = llm.generate(form(text, ids), asked)
     assert (result.prompt, result.prompt_token_ids) == (text, ids) and len(ids) == 301
+
+
+def test_a_flag_inside_a_path_is_not_respelled(tmp_path):
+    with pytest.raises(ValueError, match="my--model"):
+        LLM(tmp_path / "my--model")
+
+
+def test_the_models_settings_are_for_a_call_that_gives_none(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    recommended = {"temperature": 0.6, "top_p": 0.9, "top_k": 5, "repetition_penalty": 1.3}
+    edit_json(tmp_path / "generation_config.json", **recommended, do_sample=True, max_new_tokens=9)
+    expected = SamplingParams(**recommended, max_tokens=9)
+
+    def answer(model, *params):
+        return LLM(model, device="cpu", num_blocks=12).generate(LONG, *params)[0].outputs
+
+    assert LLM(tmp_path, num_blocks=1).get_default_sampling_params() == expected
+    assert answer(tmp_path) == answer(tiny, expected) != answer(tiny, SamplingParams(max_tokens=9))
+    assert answer(tmp_path, SamplingParams()) == answer(tiny)
+
+
+def test_a_bad_setting_of_the_models_is_left_out_with_a_note(tiny, tmp_path, capsys):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "generation_config.json", temperature=0.6, top_p=0)
+    llm = LLM(tmp_path, num_blocks=1)
+    assert llm.get_default_sampling_params() == SamplingParams(temperature=0.6)
+    assert "generation_config.json" in capsys.readouterr().err
+
+
+def test_vllms_keywords_change_no_answer(tiny):
+    llm = LLM(tiny, device="cpu", num_blocks=12, enforce_eager=True, gpu_memory_utilization=0.5)
+    (result,) = llm.generate(LONG, GREEDY, use_tqdm=False)
+    assert result.outputs[0].token_ids == greedy(tiny, tokens(40), 8)
+
+
+ON_A_GPU = {"attention": "torch", "block_size": 4096}
+
+
+@pytest.mark.parametrize(("given", "share"), [(None, 0.9), (0.5, 0.5)])
+def test_an_llm_takes_its_share_of_a_gpu_and_gives_it_back(tiny, given, share):
+    with pretend.gpu(8 * 10**9) as gpu:
+        llm = LLM(tiny, gpu_memory_utilization=given, **ON_A_GPU)
+        assert share - 0.1 < gpu.used / gpu.memory < share  # a step's activations get the rest
+        del llm
+        assert gpu.used < 10**7
+
+
+def test_a_second_llm_fits_beside_the_first(tiny):
+    with pretend.gpu(8 * 10**9):
+        both = [LLM(tiny, **ON_A_GPU), LLM(tiny, **ON_A_GPU)]
+        assert all(llm.engine.run.kv_memory > 5 * 10**8 for llm in both)
+        assert (
+            both[0].generate(LONG, GREEDY)[0].outputs == both[1].generate(LONG, GREEDY)[0].outputs
+        )
+
+
+def test_quantization_reaches_the_weights(tiny):
+    exact, small = (LLM(tiny, device="cpu", num_blocks=4, quantization=q) for q in (None, "int8"))
+    assert small.engine.run.weight_bytes < exact.engine.run.weight_bytes / 2
+    assert len(small.generate(LONG, GREEDY)[0].outputs[0].token_ids) == 8
+
+
+@pytest.mark.parametrize(
+    ("terminal", "use_tqdm", "shown"),
+    [
+        (True, {}, "2/2"),
+        (False, {}, ""),
+        (True, {"use_tqdm": False}, ""),
+        (False, {"use_tqdm": True}, "2/2"),
+        (False, {"use_tqdm": partial(tqdm, bar_format="{n} of {total}")}, "2 of 2"),
+    ],
+)
+def test_progress_counts_prompts(llm, monkeypatch, terminal, use_tqdm, shown):
+    stderr = io.StringIO()
+    stderr.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stderr)
+    turn = [{"role": "user", "content": "Hi"}]
+    llm.chat([turn, turn], SamplingParams(n=2, max_tokens=2), **use_tqdm)
+    last_drawn = stderr.getvalue().split("\r")[-1]
+    assert shown in last_drawn if shown else not last_drawn
 
 
 def test_half_is_float16(tiny):

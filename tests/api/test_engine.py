@@ -1,12 +1,11 @@
 """add, abort and step, and the sampling options that attach there."""
 
 import random
-from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
-from support import greedy, outside_model, tokens
+from support import check_books, greedy, outside_model, tokens
 
 from paged_llama import LLM, SamplingParams, paged
 from paged_llama.cli import driver
@@ -21,12 +20,6 @@ def params(count=8, **more):
 
 def make(tiny, **settings):
     return LLM(tiny, device="cpu", **{"num_blocks": 40, "block_size": 4} | settings)
-
-
-def assert_books_balance(engine):
-    held = Counter(block for seq in engine.scheduler.running for block in seq.block_table)
-    assert engine.blocks.ref_count == [held[block] for block in range(engine.blocks.num_blocks)]
-    assert set(engine.blocks.free) == set(range(engine.blocks.num_blocks)) - set(held)
 
 
 def test_steps_report_tokens_text_and_the_finish(tiny):
@@ -78,7 +71,7 @@ def test_abort_at_every_step_harms_no_other(tiny, victim):
         engine.abort(requests[victim])
         engine.abort(requests[victim])
         while engine.busy:
-            assert_books_balance(engine)
+            check_books(engine.scheduler)
             assert requests[victim] not in [gain.request for gain in engine.step()]
         assert len(engine.blocks.free) == 9
         for index in {0, 1, 2} - {victim}:
@@ -91,7 +84,7 @@ def test_abort_in_the_middle_of_a_step_waits_for_its_end(tiny, monkeypatch):
     monkeypatch.setattr(paged, "forward", lambda *args: engine.abort(gone) or forward(*args))
     assert [gain.request for _ in range(3) for gain in engine.step()] == [kept] * 3
     assert kept.outputs[0].token_ids == greedy(tiny, PROMPTS[1], 3) and not engine.busy
-    assert_books_balance(engine)
+    check_books(engine.scheduler)
 
 
 def test_two_streams_share_their_steps(tiny):
@@ -118,8 +111,7 @@ def test_a_paused_stream_outlives_another_calls_interrupt(tiny, monkeypatch, pla
 # ---- Text --------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("as_str", [False, True])
-def test_text_in_any_pieces_equals_the_whole_cut_at_its_stop(as_str):
+def test_text_in_any_pieces_equals_the_whole_cut_at_its_stop():
     for seed in range(400):
         rng = random.Random(seed)
         data = b"".join(rng.choices([b"a", b"b", "é".encode(), "🦙".encode(), b"\xff"], k=25))
@@ -127,21 +119,18 @@ def test_text_in_any_pieces_equals_the_whole_cut_at_its_stop(as_str):
         stop = ["".join(rng.choices("abé🦙", k=rng.randint(2, 4)))] if seed % 2 else []
 
         def decode(ids, data=data, cuts=cuts):
-            piece = data[cuts[ids[0]] : cuts[ids[-1] + 1]]
-            return piece.decode(errors="replace") if as_str else piece
+            return data[cuts[ids[0]] : cuts[ids[-1] + 1]]
 
         whole = data.decode(errors="replace")
-        expected, text, shown = (
-            whole.split(stop[0])[0] if stop else whole,
-            AnswerText(decode, stop),
-            "",
-        )
+        expected = whole.split(stop[0])[0] if stop else whole
+        text = AnswerText(decode, stop)
+        shown = ""
         for token in range(len(cuts) - 1):
             text.add(token)
             shown += text.take()
             assert expected.startswith(shown)
             begun = data[: cuts[token] + 1].decode(errors="replace")
-            assert stop or as_str or text.offset == len(begun) - 1
+            assert stop or text.offset == len(begun) - 1
         text.end()
         assert shown + text.take() == str(text) == expected
         assert text.stopped == (expected != whole)
@@ -185,7 +174,7 @@ def test_stop_strings_in_the_api_and_both_scripts(tiny, decode, monkeypatch):
 
 @torch.no_grad()
 def test_log_probabilities_through_chunks_preemption_and_a_warm_cache(tiny, monkeypatch):
-    monkeypatch.setattr("paged_llama.api.engine._SCORED_AT_ONCE", 3)
+    monkeypatch.setattr("paged_llama.api.logprobs.SCORED_AT_ONCE", 3)
     llm = make(tiny, num_blocks=9, max_num_batched_tokens=5)
     llm.generate(PROMPTS[0], params(1))
     asked = params(9, temperature=0.7, logprobs=2, prompt_logprobs=2, n=2, logit_bias={3: 2})
@@ -230,3 +219,15 @@ def test_presence_and_frequency_count_the_answer_only(tiny, monkeypatch, penalty
     row[0, 1:3] = torch.tensor([10.0, 9.0])
     monkeypatch.setattr(paged, "forward", lambda *_: row)
     assert make(tiny).generate([1, 1], params(5, **penalty))[0].outputs[0].token_ids == answer
+
+
+@pytest.mark.parametrize("temperature", [0.5, 2.0])
+@torch.no_grad()
+def test_min_p_keeps_the_tokens_that_transformers_keeps(tiny, temperature):
+    from transformers import MinPLogitsWarper
+
+    logits = outside_model(tiny)(torch.tensor([PROMPTS[0]])).logits[:, -1]
+    kept = MinPLogitsWarper(0.45)(None, logits / temperature)[0].isfinite().nonzero()[:, 0]
+    asked = params(1, n=400, temperature=temperature, min_p=0.45, top_p=0.9999, seed=0)
+    (result,) = make(tiny).generate(PROMPTS[0], asked)
+    assert {output.token_ids[0] for output in result.outputs} == set(kept.tolist())

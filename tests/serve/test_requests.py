@@ -10,11 +10,11 @@ import openai
 import pytest
 import tokenizers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from support import greedy, tokens
+from support import edit_json, greedy, tokens
 from support.server import CHAT, GREEDY, HELLO, TEXT, script_of, started
 
 from paged_llama.options import SMALL_MODEL
-from paged_llama.serve import protocol, replies
+from paged_llama.serve import protocol, replies, unsupported
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # openai, of /v1/completions
 BOTH = {"prompt": "Hi", "messages": HELLO, "max_tokens": 2, "seed": 1}
@@ -61,11 +61,18 @@ def test_a_field_that_is_not_honoured_is_refused_unless_neutral(live, path, fiel
 def test_every_field_of_openais_is_honoured_refused_or_changes_no_answer():
     idle = "metadata parallel_tool_calls prediction safety_identifier service_tier store user"
     for kind, spec in [
-        (protocol.Chat, openai.types.chat.completion_create_params.CompletionCreateParamsBase),
-        (protocol.Completion, openai.types.completion_create_params.CompletionCreateParamsBase),
+        (
+            protocol.ChatRequest,
+            openai.types.chat.completion_create_params.CompletionCreateParamsBase,
+        ),
+        (
+            protocol.CompletionRequest,
+            openai.types.completion_create_params.CompletionCreateParamsBase,
+        ),
         (protocol.Message, openai.types.chat.ChatCompletionAssistantMessageParam),
     ]:
-        ignored = spec.__annotations__.keys() - kind.model_fields.keys() - protocol._NEUTRAL.keys()
+        known = kind.model_fields.keys() | unsupported.NEUTRAL_VALUES.keys()
+        ignored = spec.__annotations__.keys() - known
         assert {name for name in ignored if "prompt_cache" not in name} <= set(idle.split())
 
 
@@ -130,6 +137,11 @@ def test_the_start_token_a_name_and_template_kwargs(tiny, tmp_path):
         found = prompt_of(CHAT, messages=named, chat_template_kwargs=kwargs)
         assert found == server.ids("<|im_end|> <|im_start|>")
         assert prompt_of(CHAT, reasoning_effort="none") == server.ids(" False")
+        assert prompt_of(CHAT, enable_thinking=False) == server.ids(" False")
+        assert prompt_of(CHAT, enable_thinking=True, reasoning_effort="none") == server.ids(" True")
+        both = {"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}
+        assert prompt_of(CHAT, **both) == server.ids(" False")
+        assert prompt_of(CHAT) == server.ids(" ")
         huge = (
             {"messages": [HELLO[0] | {"name": "a" * 10**6}]},
             {"chat_template_kwargs": {"a": "a" * 10**6}},
@@ -149,6 +161,26 @@ def test_the_start_token_a_name_and_template_kwargs(tiny, tmp_path):
 def test_a_salt_keeps_one_clients_prefix_from_another(live, path, body):
     usages = [live.post(path, **BOTH | body, cache_salt=salt).json()["usage"] for salt in "aba"]
     assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 0, 32]
+
+
+def test_the_models_settings_are_the_default_of_each_field(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    recommended = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1}
+    recommended |= {"min_p": 0.05}
+    edit_json(tmp_path / "generation_config.json", **recommended, do_sample=True, max_new_tokens=3)
+    with started(str(tmp_path)) as server, server.stepping():
+
+        def settings_of(path, **body):
+            with mock.patch.object(server.engine, "add", wraps=server.engine.add) as add:
+                assert server.post(path, prompt="Hi", messages=HELLO, **body).is_success
+            params = add.call_args.args[0].params
+            return {name: getattr(params, name) for name in [*recommended, "max_tokens"]}
+
+        assert settings_of(CHAT) == recommended | {"max_tokens": 3}
+        assert settings_of(TEXT, temperature=None) == recommended | {"max_tokens": 16}
+        for own in ({"temperature": 0}, {"top_p": 1, "top_k": 0, "repetition_penalty": 1}):
+            own |= {"max_tokens": 5}
+            assert settings_of(CHAT, **own) == settings_of(TEXT, **own) == recommended | own
 
 
 def test_a_seed_of_minus_one_is_no_seed(live):
@@ -178,26 +210,11 @@ def test_a_context_larger_than_the_pool(start, tiny):
 
 
 def test_one_model_by_its_name(start):
-    models = start(served_model_name="some/tiny").client.models
+    models = start(model_name="some/tiny").client.models
     assert [models.retrieve("some/tiny")] == models.list().data
     with pytest.raises(openai.NotFoundError) as caught:
         models.retrieve("other")
     assert caught.value.code == "model_not_found"
-
-
-def test_only_allowed_origins_pass_a_browsers_preflight(start, live):
-    server, page = start(allowed_origins=["http://page.test"], api_key="key"), "http://page.test"
-
-    def allowed(server, origin):
-        asks = {"Method": "POST", "Headers": "authorization,content-type,x-stainless-os"}
-        headers = {f"Access-Control-Request-{key}": value for key, value in asks.items()}
-        found = server.http.options(CHAT, headers=headers | {"Origin": origin})
-        return found.is_success, found.headers.get("access-control-allow-origin")
-
-    assert allowed(server, page) == (True, page)
-    assert allowed(server, "http://other.test") == allowed(live, page) == (False, None)
-    refused = server.http.post(CHAT, headers={"Origin": page})  # the page can read an error too
-    assert (refused.status_code, refused.headers["access-control-allow-origin"]) == (401, page)
 
 
 # ---- Tokens that are not whole characters ----
@@ -206,7 +223,7 @@ def test_only_allowed_origins_pass_a_browsers_preflight(start, live):
 @pytest.mark.parametrize("stream", [False, True])
 def test_offsets_count_characters(live, stream):
     how = {"prompt": "<|im_end|>é", "echo": True, "logprobs": 10, "max_tokens": 7, **GREEDY}
-    with script_of(live, "a🦊 r"), mock.patch.object(live.engine, "_compute", scoring(live)):
+    with script_of(live, "a🦊 r"), mock.patch.object(live.engine, "_forward", scoring(live)):
         found = live.complete(stream=stream, **how)
         parts = [part.choices[0].logprobs for part in (found if stream else [found])]
     offsets = [offset for part in parts for offset in part.text_offset]
@@ -217,7 +234,7 @@ def test_offsets_count_characters(live, stream):
 
 def scoring(server):
     """A scripted answer, after the engine's own pass has scored the prompt."""
-    scripted, real = server.engine._compute, type(server.engine)._compute
+    scripted, real = server.engine._forward, type(server.engine)._forward
     return lambda work: (real(server.engine, work), scripted(work))[1]
 
 
@@ -295,13 +312,13 @@ def test_a_small_request_for_a_huge_reply_is_refused_before_any_work(start, path
     server = start()
     error = refusal(server.post(path, n=256, **body))
     assert error["param"] == "logprobs" and "the limit is 1,000,000" in error["message"]
-    assert not server.worker.submitted
+    assert not server.worker.num_submitted
 
 
 def test_the_limit_counts_the_entries_of_a_reply(live, monkeypatch):
     body = {"prompt": tokens(9), "echo": True, "logprobs": 2, "n": 2, "max_tokens": 4}
     for limit, status in [(78, 200), (77, 400)]:
-        monkeypatch.setattr(protocol, "MAX_SCORES", limit)
+        monkeypatch.setattr(protocol, "MAX_REPLY_LOGPROBS", limit)
         assert live.post(**body).status_code == status
 
 
@@ -333,8 +350,7 @@ def test_health_answers_while_a_reply_is_built(live, monkeypatch, stream):
 )
 def test_a_body_that_is_slow_to_check_is_never_parsed(live, content, words):
     body = f'{{"messages": [{{"role": "user", "content": {content}}}]}}'
-    for encoding in ("utf-8", "utf-16")[: 1 + (len(body) < 10**6)]:
-        with mock.patch.object(json, "loads", side_effect=AssertionError):
-            found = live.http.post(CHAT, content=body.encode(encoding))
-        assert words in refusal(found)["message"]
+    with mock.patch.object(json, "loads", side_effect=AssertionError):
+        found = live.http.post(CHAT, content=body)
+    assert words in refusal(found)["message"]
     assert live.post(prompt='"[' * 400, max_tokens=1).is_success  # brackets in text do not count

@@ -25,9 +25,9 @@ from support import (
 )
 from support.server import CHAT, GREEDY, HELLO, TEXT, reply_on, script_of, text_on, until
 
-from paged_llama.cli.arguments import ServeOptions
 from paged_llama.serve import routes, worker
-from paged_llama.serve.command import allow_connections, greeting, listen
+from paged_llama.serve.command import allow_connections, greeting, listen, warn_if_open_to_all
+from paged_llama.serve.flags import ServerSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # openai, of /v1/completions
 
@@ -213,6 +213,10 @@ BAD = {
         "n": [0, 257, True],
         "temperature": [-1, float("nan"), 10**400],
         "top_p": [0, 2],
+        "top_k": [-2],
+        "presence_penalty": [3],
+        "frequency_penalty": [-3],
+        "repetition_penalty": [0],
         "stop": ["", [1], ["a"] * 65],
         "stop_token_ids": [[-1], [5] * 1025],
         "logprobs": [21, -1],
@@ -222,7 +226,7 @@ BAD = {
         "cache_salt": [5, "a" * 1025],
         "suffix": ["x"],
         "best_of": [2],
-        "min_p": [0.1],
+        "min_p": [1.5],
     },
     CHAT: {
         "messages": [None, [], "Hi", [{"content": "Hi"}], [{"role": "tool"}], IMAGE, NO_CONTENT],
@@ -233,6 +237,7 @@ BAD = {
         "echo": [True],
         "chat_template_kwargs": ["x"],
         "reasoning_effort": ["high"],
+        "enable_thinking": ["false"],
     },
 }
 
@@ -262,7 +267,7 @@ def test_a_refusal_names_the_item_or_the_limit(live, path, body, message):
 
 
 def test_other_refusals_have_the_same_shape(live):
-    large = b" " * (routes.MAX_BODY + 1)
+    large = b" " * (routes.MAX_BODY_BYTES + 1)
     bodies = [b"", b"{", b"[]", b'"\xff"', b"[" * 100_000, large, iter([large])]
     found = [live.http.post(TEXT, content=body) for body in bodies]
     found += [live.post(prompt="Hi", model="other"), live.http.get("/v1"), live.http.get(TEXT)]
@@ -283,7 +288,7 @@ def test_a_bad_request_harms_no_other(start, tiny):
     server.step(3)
     for bad in ([260], tokens(1024)):
         assert server.post(prompt=[tokens(5), bad]).status_code == 400
-    assert server.worker.submitted == 1  # not even the good half of a bad request
+    assert server.worker.num_submitted == 1  # not even the good half of a bad request
     server.step(5)
     assert text_on(good) == server.text(greedy(tiny, tokens(9), 8))
 
@@ -335,8 +340,8 @@ def test_hanging_up_at_every_step_changes_no_other_answer(start, tiny):
 
 def test_health_answers_in_the_middle_of_a_step(start):
     server, seen = start(), []
-    compute = server.engine._compute
-    server.engine._compute = lambda work: seen.append(server.http.get("/health")) or compute(work)
+    compute = server.engine._forward
+    server.engine._forward = lambda work: seen.append(server.http.get("/health")) or compute(work)
     with server.open(prompt=tokens(1000)):
         server.step()
     assert [(each.status_code, each.content) for each in seen] == [(200, b"")]
@@ -347,7 +352,7 @@ def test_a_failed_step_fails_its_requests_and_later_ones_are_served(start, tiny,
     whole, streamed, queued = [
         server.open(prompt=tokens(20), stream=s) for s in (False, True, False)
     ]
-    with mock.patch.object(server.engine, "_compute", side_effect=RuntimeError("broken")):
+    with mock.patch.object(server.engine, "_forward", side_effect=RuntimeError("broken")):
         server.step()
     status, body = reply_on(whole)
     assert (status, json.loads(body)["error"]["message"]) == (500, "a step failed: broken")
@@ -367,11 +372,11 @@ def test_once_the_engine_has_ended_nobody_waits(start):
 
 def test_an_idle_engine_sleeps_until_a_request_comes(start):
     server = start()
-    thread = threading.Thread(target=server.worker.turn, args=[60])
+    thread = threading.Thread(target=server.worker.step, args=[60])
     thread.start()
     thread.join(0.05)
     assert thread.is_alive()
-    assert server.post(prompt="Hi", max_tokens=1).is_success  # that one turn answers it
+    assert server.post(prompt="Hi", max_tokens=1).is_success  # that one step answers it
     thread.join()
 
 
@@ -399,10 +404,10 @@ def test_the_limit_on_open_files_is_raised_and_never_lowered():
 
 def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(start, monkeypatch):
     monkeypatch.setattr(worker, "MAX_UNREAD", 64)
-    server = start(served_model_name="tiny" * 25_000)  # chunks so large soon fill the buffers
+    server = start(model_name="tiny" * 25_000)  # chunks so large soon fill the buffers
     stalled = server.open(prompt="Hi", max_tokens=1000, n=4, stream=True)
     with server.stepping():
-        until(lambda: server.worker.added and not server.worker.job_of)
+        until(lambda: server.worker.num_added and not server.worker.job_of)
         server.assert_empty()
         assert server.engine.scheduler.stats.steps < 1000
         assert not any(job.unread for job in server.worker.jobs)
@@ -420,7 +425,7 @@ def test_a_port_in_use_is_one_line():
 
 
 def test_a_missing_extra_and_an_empty_key_are_one_line(monkeypatch):
-    assert_one_message(command("serve", "--api-key", ""), 2, "--api-key is empty")
+    assert_one_message(command("serve", "--api-key", ""), 2, "--api-key", "is empty")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert_one_message(command("serve"), 2, "pip install uvicorn")
 
@@ -430,26 +435,32 @@ def test_a_missing_extra_and_an_empty_key_are_one_line(monkeypatch):
     [("127.0.0.1", None, 0), ("::1", None, 0), ("0.0.0.0", None, 1), ("0.0.0.0", "secret", 0)],
 )
 def test_serving_beyond_loopback_without_a_key_warns(capsys, address, key, warned):
-    assert "secret" not in greeting(ServeOptions(api_key=key), address, 8000)
+    settings = ServerSettings(model_name="tiny", api_key=key)
+    assert "secret" not in greeting(settings, address, 8000)
+    warn_if_open_to_all(settings, address)
     assert capsys.readouterr().err.count("warning") == warned
 
 
 def test_the_printed_request_is_quoted_for_windows(monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
-    line = greeting(ServeOptions(model="R&D", api_key="secret"), "127.0.0.1", 8000).split("\n")[1]
+    settings = ServerSettings(model_name="R&D", api_key="secret")
+    line = greeting(settings, "127.0.0.1", 8000).split("\n")[1]
     assert not set(line) & set("'$&|<>^")
     *_, header, _, body = shlex.split(line)  # within double quotes, the rules for \" are the same
     assert header == "Authorization: Bearer %API_KEY%" and json.loads(body)["messages"]
 
 
-def test_an_origin_that_no_browser_would_send_is_one_line():
+def test_an_origin_or_host_that_no_browser_would_send_is_one_line():
     for origin in ("localhost:3000", "http://localhost:3000/", ""):
         assert_one_message(command("serve", "--allowed-origins", origin), 2, "--allowed-origins")
+    for host in ("http://proxy.test", "proxy.test:443", "*.test", ""):
+        assert_one_message(command("serve", "--allowed-hosts", host), 2, "--allowed-hosts")
 
 
 @pytest.mark.slow
 def test_the_printed_request_works_and_ctrl_c_ends_a_stream_cleanly(tiny):
     flags = ["--model", tiny, "--device", "cpu", "--kv-memory", "8MB", "--port", "0"]
+    flags += ["--allowed-hosts", "proxy.test"]
     line = [sys.executable, "-m", "paged_llama", "serve", *flags]
     how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
     how["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # even under `&`
@@ -457,7 +468,8 @@ def test_the_printed_request_works_and_ctrl_c_ends_a_stream_cleanly(tiny):
         try:
             assert "http://127.0.0.1:" in server.stdout.readline()
             _, url, *_, body = shlex.split(server.stdout.readline())
-            assert http.post(url, content=body).json()["choices"][0]["message"]["content"]
+            answered = http.post(url, content=body, headers={"Host": "proxy.test"})
+            assert answered.json()["choices"][0]["message"]["content"]
             endless = {"messages": HELLO, "n": 64, "ignore_eos": True, "stream": True}
             with http.stream("POST", url, json=endless) as stream:
                 lines = stream.iter_lines()

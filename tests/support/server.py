@@ -1,6 +1,7 @@
-"""The server on loopback, with an engine that a test can step by hand."""
+"""The server on loopback, with an engine that a test can step itself."""
 
 import contextlib
+import dataclasses
 import json
 import socket
 import threading
@@ -13,9 +14,11 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from paged_llama.api.engine import Engine
-from paged_llama.cli.arguments import ServeOptions
+from paged_llama.options import Options
 from paged_llama.run import prepare
-from paged_llama.serve.command import listen, serving
+from paged_llama.serve.command import listen
+from paged_llama.serve.flags import ServerSettings
+from paged_llama.serve.server import serving
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -34,13 +37,14 @@ class Server:
     """Its engine stands still, except within `stepping` or when a test calls `step`."""
 
     def __init__(self, worker, port, http):
-        self.worker, self.engine, self.port, self.http = worker, worker.engine, port, http
+        self.worker = worker
+        self.engine = worker.engine
+        self.port = port
+        self.http = http
         url = f"http://127.0.0.1:{port}/v1"
         self.client = openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=http)
-        self.complete, self.chat = (
-            self.client.completions.create,
-            self.client.chat.completions.create,
-        )
+        self.complete = self.client.completions.create
+        self.chat = self.client.chat.completions.create
 
     @contextlib.contextmanager
     def stepping(self):
@@ -48,7 +52,7 @@ class Server:
 
         def loop():
             while not done.is_set():
-                self.worker.turn(0.01)
+                self.worker.step(0.01)
 
         thread = threading.Thread(target=loop)
         thread.start()
@@ -60,14 +64,15 @@ class Server:
 
     def step(self, count=1):
         for _ in range(count):
-            self.worker.turn(0)
+            self.worker.step(0)
 
     def post(self, path=TEXT, **body):
         return self.http.post(path, content=json.dumps(body))
 
     def open(self, **body):
         """Send a completion on a bare connection, and wait until the server has taken it."""
-        before, queued = self.worker.submitted, self.worker.inbox.qsize()
+        before = self.worker.num_submitted
+        queued = self.worker.inbox.qsize()
         connection = socket.socket()
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
         connection.settimeout(60)
@@ -75,7 +80,7 @@ class Server:
         data = json.dumps({"temperature": 0, "ignore_eos": True} | body)
         connection.sendall(f"POST {TEXT} HTTP/1.0\r\nContent-Length: {len(data)}\r\n\r\n".encode())
         connection.sendall(data.encode())
-        until(lambda: self.worker.submitted > before and self.worker.inbox.qsize() > queued)
+        until(lambda: self.worker.num_submitted > before and self.worker.inbox.qsize() > queued)
         return connection
 
     def hang_up(self, connection):
@@ -99,21 +104,28 @@ class Server:
 
     def assert_empty(self):
         blocks = self.engine.blocks
-        assert not self.engine.busy and not self.worker.waiting()
+        assert not self.engine.busy and not self.worker.num_waiting()
         assert len(blocks.free) == blocks.num_blocks and not any(blocks.ref_count)
         assert not self.worker.job_of
 
 
 @contextlib.contextmanager
-def started(model, **how):
-    how = {"device": "cpu", "num_blocks": 256, "served_model_name": "tiny"} | how
-    options, listener = ServeOptions(model=model, **how), listen("127.0.0.1", 0)
-    engine, port = Engine(prepare(options, with_prompts=False)), listener.getsockname()[1]
+def started(model, **keywords):
+    """The keywords are fields of ServerSettings or of Options."""
+    names = {field.name for field in dataclasses.fields(ServerSettings)}
+    own = {name: keywords.pop(name) for name in names & keywords.keys()}
+    settings = ServerSettings(**{"model_name": "tiny"} | own)
+    options = Options(**{"model": model, "device": "cpu", "num_blocks": 256} | keywords)
+    engine = Engine(prepare(options, with_prompts=False))
+    listener = listen("127.0.0.1", 0)
+    port = listener.getsockname()[1]
     # No proxy, and no certificates to load.
     http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, verify=False)
     http.timeout = 60
-    with serving(engine, options, listener) as found, http:
-        yield Server(found, port, http)
+    # uvicorn takes 0.2 s to stop, which the next test need not wait for.
+    no_wait = mock.patch("paged_llama.serve.server.SHUTDOWN_SECONDS", 0)
+    with no_wait, serving(engine, settings, listener) as worker, http:
+        yield Server(worker, port, http)
 
 
 def reply_on(connection):
@@ -134,4 +146,4 @@ def script_of(server, text):
         places = [max(0, s.num_computed + n - len(s.request.prompt)) for s, n in work]
         return torch.nn.functional.one_hot(torch.tensor([ids[i] for i in places]), 260).float()
 
-    return mock.patch.object(server.engine, "_compute", compute)
+    return mock.patch.object(server.engine, "_forward", compute)

@@ -1,0 +1,40 @@
+"""`scheduler_cls`: from what a caller gave to a working scheduler, or to a message."""
+
+import pkgutil
+
+from paged_llama import paged
+from paged_llama.api.rules import check_scheduler_class
+from paged_llama.base.errors import BadInput, first_line
+from paged_llama.options import Options
+
+
+def find_class(given: object) -> type[paged.Scheduler]:
+    """`given` is a subclass of Scheduler or, as vLLM allows, its name as "module.Class"."""
+    if isinstance(given, paged.Scheduler):
+        message = f"scheduler_cls takes the class {type(given).__name__}, not an instance of it"
+        raise BadInput(message, field="scheduler_cls")
+    if isinstance(given, str):
+        try:
+            given = pkgutil.resolve_name(given)
+        except (ImportError, AttributeError, ValueError) as error:
+            advice = 'give the class itself, or "module.Class"'
+            message = f"cannot import scheduler_cls {given!r} ({first_line(error)}); {advice}"
+            raise BadInput(message, field="scheduler_cls") from error
+    return check_scheduler_class(given)
+
+
+def build(
+    scheduler_cls: type[paged.Scheduler], blocks: paged.BlockPool, options: Options
+) -> paged.Scheduler:
+    scheduler = scheduler_cls(blocks, options.max_batch_tokens, options.max_running)
+    if not hasattr(scheduler, "waiting"):
+        call = "super().__init__(blocks, max_batch_tokens, max_running)"
+        raise BadInput(f"{scheduler_cls.__name__}.__init__ must call {call}", field="scheduler_cls")
+    return scheduler
+
+
+def refuse_assignment(name: str) -> None:
+    """A scheduler that is assigned later would have none of the queued requests, or no effect."""
+    if name in ("scheduler", "scheduler_cls"):
+        message = "the scheduler is chosen once, with LLM(scheduler_cls=YourClass)"
+        raise BadInput(message, field="scheduler_cls")

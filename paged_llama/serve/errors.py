@@ -1,0 +1,39 @@
+"""A refusal or failure, as OpenAI's API reports it."""
+
+import json
+
+from starlette.responses import Response
+
+
+class ApiError(Exception):
+    """The openai client retries a 5xx, so a request that can never work must get a 4xx."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param  # the field at fault
+        self.code = code
+
+    def to_json(self) -> str:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        details = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return json.dumps({"error": details})
+
+    def to_response(self) -> Response:
+        return Response(self.to_json(), self.status, media_type="application/json")
+
+
+def model_not_found(asked: str, served: str) -> ApiError:
+    message = f"the model {asked[:200]!r} is not served here, only {served!r}"
+    return ApiError(404, message, param="model", code="model_not_found")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
+
+
+def client_hung_up() -> ApiError:
+    """Nobody is left to read this one. It only ends the work on the request."""
+    return ApiError(499, "the client hung up")
