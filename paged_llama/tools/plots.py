@@ -1,4 +1,4 @@
-"""What the lessons' figures share. Nothing here needs a display."""
+"""What the figures of `compare` and `simulate` share. Nothing here needs a display."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,12 +11,16 @@ if TYPE_CHECKING:
 
 ENDINGS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 # From Okabe and Ito's palette for colour-blind readers. Hatches and dashes repeat what they say.
-BLUE, SKY, ORANGE = "#0072B2", "#56B4E9", "#E69F00"
-RED, GREEN, GREY = "#D55E00", "#009E73", "#DDDDDD"
+BLUE = "#0072B2"
+SKY = "#56B4E9"
+ORANGE = "#E69F00"
+RED = "#D55E00"
+GREEN = "#009E73"
+GREY = "#DDDDDD"
 
 
 def check_path(path: str | None) -> None:
-    """For before the run. Options has already checked that the path can be written."""
+    """Call before the run, so that a format that matplotlib lacks does not waste it."""
     if path is not None and Path(path).suffix.lower() not in ENDINGS:
         raise BadInput(f"--plot must end in one of {', '.join(ENDINGS)}, and {path} does not")
 

@@ -8,7 +8,7 @@ from support import assert_one_message, command, greedy, tokens
 
 from paged_llama import paged
 from paged_llama.tools.compare import command as compare
-from paged_llama.tools.compare import rates, traces
+from paged_llama.tools.compare import figures, rates, traces
 
 PROMPTS = [tokens(length) for length in (20, 5, 33, 12, 7)]
 NEW = [6, 2, 4, 9, 3]
@@ -17,9 +17,9 @@ TWO_ROWS = ("--max-seq-len", 128, "--kv-memory", 2 * 128 * 512)
 
 def test_the_same_requests_in_the_same_memory(decode, tiny):
     result = decode("compare", PROMPTS, NEW, *TWO_ROWS)
-    naive, pool = result.json["decoders"].values()
+    naive, pool, sharing = result.json["decoders"].values()
     expected = [greedy(tiny, prompt, count) for prompt, count in zip(PROMPTS, NEW, strict=True)]
-    for decoder in (naive, pool):
+    for decoder in (naive, pool, sharing):
         assert decoder["trace"]["token_ids"] == expected
         assert (decoder["same_as_naive"], decoder["output_tokens"]) == (5, sum(NEW))
         assert decoder["tokens_per_second"] == sum(NEW) / decoder["generate_seconds"]
@@ -40,7 +40,7 @@ def test_the_same_requests_in_the_same_memory(decode, tiny):
 def test_the_other_lessons_get_the_same_budget(decode):
     included = ["int8", "vattention"] if sys.platform == "linux" else ["int8"]
     decoders = decode("compare", PROMPTS, NEW, *TWO_ROWS, "--include", *included).json["decoders"]
-    assert list(decoders) == ["naive", "paged", *included]
+    assert list(decoders) == ["naive", "paged", "sharing", *included]
     for decoder in decoders.values():
         assert decoder["output_tokens"] == sum(NEW)
         assert 0 < decoder["peak_held_bytes"] <= TWO_ROWS[-1]
@@ -52,7 +52,7 @@ def test_vattention_running_out_leaves_the_other_columns(decode):
     flags = ["--include", "vattention", "int8"]
     result = decode("compare", [tokens(100, seed) for seed in range(3)], 2, *TWO_ROWS, *flags)
     assert_one_message(result, 1, "out of memory: vattention")
-    assert list(result.json["decoders"]) == ["naive", "paged", "int8"]
+    assert list(result.json["decoders"]) == ["naive", "paged", "sharing", "int8"]
 
 
 def test_answers_that_differ_are_counted(decode, monkeypatch):
@@ -71,20 +71,20 @@ def test_a_pool_is_gone_before_the_next_is_made(decode, monkeypatch):
 
     monkeypatch.setattr(paged.KVCache, "__init__", watched)
     assert decode("compare", PROMPTS, NEW, *TWO_ROWS).status == 0
-    assert len(pools) == 2
+    assert len(pools) == 4  # a warm-up and a run, of paged and of sharing
 
 
 def test_the_table_and_the_figure(tiny, tmp_path, monkeypatch):
-    figures, draw = [], compare.draw
-    monkeypatch.setattr(compare, "draw", lambda *a: figures.append(draw(*a)) or figures[0])
+    drawn, draw = [], figures.all_at_once
+    monkeypatch.setattr(figures, "all_at_once", lambda *a: drawn.append(draw(*a)) or drawn[0])
     flags = ["--model", tiny, "--device", "cpu", "--prompt", "Hi", "--max-new-tokens", 3]
     result = command("compare", 3, *flags, *TWO_ROWS, "--plot", tmp_path / "plot.png")
     lines = [" ".join(line.split()) for line in result.out.splitlines()]
-    assert {"naive paged", "Requests at once, peak 2 3"} <= set(lines)
+    assert {"naive paged sharing", "Requests at once, peak 2 3 3"} <= set(lines)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-    for axes in figures[0].axes:
+    for axes in drawn[0].axes:
         assert axes.get_xlabel() and axes.get_ylabel()
-        assert len({line.get_linestyle() for line in axes.lines}) == 2 or len(axes.patches) == 2
+        assert len({line.get_linestyle() for line in axes.lines}) == 3 or len(axes.patches) == 3
 
 
 @pytest.mark.parametrize("others", [[], PROMPTS[:1]])
@@ -121,6 +121,100 @@ def test_bad_options_are_refused_before_the_run(tmp_path, monkeypatch):
     for rate in ("0", "-1", "nan", "inf", "fast"):
         assert_one_message(command("compare", "--rate", 1, rate), 2, "--rate")
     assert_one_message(command("compare", "--rate", 1, "--include", "int8"), 2, "not both")
+    assert_one_message(command("compare", 3, "--sweep", 1, 2), 2, "not both")
+    assert_one_message(command("compare", "--sweep", 2, "--rate", 1), 2, "--sweep", "--rate")
+    assert_one_message(command("compare", "--sweep", 0), 2, "--sweep")
+
+
+# ---- Reservations, and the sweep ---------------------------------------------------------------
+
+
+@pytest.fixture
+def saved(monkeypatch):
+    """The figures that a command would have saved."""
+    drawn = []
+    monkeypatch.setattr(compare.plots, "save", lambda figure, path: drawn.append(figure))
+    return drawn
+
+
+def test_each_column_changes_one_thing(decode, tiny):
+    """The pool has 16 blocks. Tight reservations take 4, 2, 5, 6 and 2, so the last two wait."""
+    limits = [30, 20, 40, 80, 20]
+    flags = *TWO_ROWS, "--include", "tight", "reserved"
+    decoders = decode("compare", PROMPTS, limits, *flags).json["decoders"]
+    assert list(decoders) == ["naive", "reserved", "tight", "paged", "sharing"]
+    assert all(decoder["same_as_naive"] == 5 for decoder in decoders.values())
+    first_step = {name: each["trace"]["held_bytes"][0] // 512 for name, each in decoders.items()}
+    assert first_step == {"naive": 256, "reserved": 256, "tight": 176, "paged": 128, "sharing": 128}
+    assert [each["trace"]["batch"][0] for each in decoders.values()] == [1, 2, 3, 5, 5]
+    assert decoders["reserved"]["steps"] < decoders["naive"]["steps"]
+    assert decoders["tight"]["trace"]["used_bytes"][0] == (20 + 5 + 33) * 512
+    assert decoders["reserved"]["preemptions"] == decoders["tight"]["preemptions"] == 0
+
+
+def test_a_tight_reservation_larger_than_the_pool_runs_alone(decode):
+    flags = "--num-blocks", 3, "--max-seq-len", 48, "--include", "tight"
+    tight = decode("compare", [tokens(8), tokens(9)], 99, *flags).json["decoders"]["tight"]
+    assert (tight["answered"], tight["peak_running"]) == (2, 1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--rate", 1000]])
+def test_only_the_sharing_decoder_gains_from_repeated_prompts(decode, ticking, flags):
+    flags = *flags, "--num-blocks", 7, "--max-seq-len", 64
+    result = decode("compare", [tokens(40)] * 4, 4, *flags).json
+    decoders = result["decoders"] or result["rates"][0]["decoders"]
+    assert (decoders["paged"]["peak_running"], decoders["sharing"]["peak_running"]) == (2, 4)
+    result = decode("compare", [tokens(40)] * 4, 4, *flags, "--no-prefix-cache").json
+    assert "sharing" not in (result["decoders"] or result["rates"][0]["decoders"])
+
+
+def test_the_sweep_marks_where_each_decoder_runs_out(tiny, tmp_path, saved):
+    """Of 16 blocks, a row takes 8, a tight reservation 4, and a paged request 2 and then 4."""
+    flags = ["--model", tiny, "--device", "cpu", "--prompt", "Hi", "--ignore-eos", *TWO_ROWS]
+    flags += ["--max-new-tokens", 30, "--sweep", 6, 1, 4]
+    lines = command("compare", *flags, "--plot", tmp_path / "a.png").out.splitlines()
+    marks = ["naive runs out after 2", "tight runs out after 4", "paged preempts at 6"]
+    assert lines[-1] == f"Memory: {'; '.join(marks)}"
+    (axes,) = saved[0].axes
+    assert [text.get_text() for text in axes.texts] == marks
+    assert [line.get_xdata()[0] for line in axes.lines[3:]] == [2, 4, 6]
+    for line, row in zip(axes.lines[:3], lines[-4:-1], strict=True):
+        assert list(line.get_xdata()) == [1, 4, 6]
+        assert line.get_label().startswith(row.split()[1])
+        assert row.endswith(f" {line.get_ydata()[-1]:,.0f} tokens/s")
+
+    sweep = command("compare", *flags, "--json").json["sweep"]
+    assert [point["requests"] for point in sweep] == [1, 4, 6]
+    at_once = [[each["peak_running"] for each in point["decoders"].values()] for point in sweep]
+    assert at_once == [[1, 1, 1], [2, 4, 4], [2, 4, 6]]
+    for point in sweep:
+        assert list(point["decoders"]) == ["naive", "tight", "paged"]
+        assert {each["same_as_naive"] for each in point["decoders"].values()} == {point["requests"]}
+
+
+# ---- A user's scheduler ------------------------------------------------------------------------
+
+LAST_FIRST = """
+from paged_llama.paged import Scheduler
+
+class LastFirst(Scheduler):
+    def add(self, request):
+        super().add(request)
+        self.waiting.rotate(1)
+"""
+
+
+def test_a_users_scheduler_gets_a_column_and_rows_of_its_own(decode, tmp_path, ticking):
+    (tmp_path / "mine.py").write_text(LAST_FIRST)
+    flags = *TWO_ROWS, "--max-running", 1, "--scheduler", f"{tmp_path / 'mine.py'}:LastFirst"
+    decoders = decode("compare", PROMPTS, NEW, *flags).json["decoders"]
+    ours, theirs = (decoders[n]["trace"]["first_token_seconds"] for n in ("sharing", "LastFirst"))
+    assert ours == sorted(ours) and theirs == sorted(theirs, reverse=True)
+    assert decoders["LastFirst"]["same_as_naive"] == 5
+    (point,) = decode("compare", PROMPTS, NEW, *flags, "--rate", 1000).json["rates"]
+    waits = column(point["decoders"]["LastFirst"], "first_token")[1:]
+    assert waits == sorted(waits, reverse=True)
+    assert_one_message(decode("compare", PROMPTS, NEW, *flags, *flags[-2:]), 2, "two decoders")
 
 
 # ---- Requests that arrive over time ------------------------------------------------------------
@@ -170,7 +264,7 @@ def test_the_queue_grows_only_under_load_and_only_for_the_reserving_decoder(deco
     result = decode("compare", PROMPTS * 2, NEW * 2, *TWO_ROWS, "--rate", 100, 0.001, "--seed", 3)
     assert [each["rate"] for each in result.json["rates"]] == [0.001, 100]
     calm, busy = (each["decoders"] for each in result.json["rates"])
-    assert [each["normalized_latency"] for each in calm.values()] == pytest.approx([1, 1])
+    assert [each["normalized_latency"] for each in calm.values()] == pytest.approx([1, 1, 1])
     assert busy["reserved"]["normalized_latency"] > 2 * busy["paged"]["normalized_latency"]
     for decoder in busy.values():
         assert column(decoder, "arrival") == rates.poisson(10, 100, 3)
@@ -196,15 +290,13 @@ def test_a_preemption_does_not_move_the_first_token(decode, ticking, monkeypatch
     assert column(pool, "last_token") == [20, 38]
 
 
-def test_the_table_and_the_figure_of_rates(tiny, tmp_path, ticking, monkeypatch):
-    figures = []
-    monkeypatch.setattr(compare.plots, "save", lambda figure, path: figures.append(figure))
+def test_the_table_and_the_figure_of_rates(tiny, tmp_path, ticking, saved):
     flags = ["--model", tiny, "--device", "cpu", "--prompt", "Hi", "--max-new-tokens", 3]
     flags += ["--ignore-eos", "--plot", tmp_path / "plot.png", "--rate", 0.001, 1000]
     lines = command("compare", 3, *flags, *TWO_ROWS).out.splitlines()
     assert " ".join(lines[4].split()) == "0.001 paged 1,000.0 ms 1.00 s 1.00 s 0 1 0"
-    latency, first = figures[0].axes
-    for line, wait, row in zip(latency.lines, first.lines, lines[5:], strict=True):
+    latency, first = saved[0].axes
+    for line, wait, row in zip(latency.lines, first.lines, lines[6:], strict=True):
         assert line.get_label().startswith(row.split()[1])
         assert list(line.get_xdata()) == [0.001, 1000]
         assert f"{line.get_ydata()[1]:,.1f} ms  {wait.get_ydata()[1]:6.2f} s" in row
@@ -221,10 +313,10 @@ def test_a_refused_request_is_left_out_of_the_latencies(decode, tmp_path, others
 
 
 def test_ctrl_c_prints_the_rates_that_finished(decode, monkeypatch):
-    def measure(run, rate, real=rates.measure):
+    def measure(decoder, rate, real=rates.measure):
         if rate == 2:
             raise KeyboardInterrupt
-        return real(run, rate)
+        return real(decoder, rate)
 
     monkeypatch.setattr(rates, "measure", measure)
     result = decode("compare", PROMPTS, NEW, *TWO_ROWS, "--rate", 1, 2)

@@ -1,1 +1,1 @@
-"""The decoders side by side on the same requests. `command` runs them."""
+"""`compare`: several decoders answer the same requests in the same memory."""

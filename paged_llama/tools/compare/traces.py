@@ -1,28 +1,34 @@
-"""A decoder's run, recorded step by step, and the figures that sum it up."""
+"""A decoder's run on requests that all come at once, recorded step by step and summed up."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from itertools import pairwise
+from typing import Any
 
 from paged_llama.cli import driver
+from paged_llama.request import Request
 from paged_llama.run import Run
 from paged_llama.stats import percentile
+from paged_llama.tools.compare.decoders import Decoder, free_cache
+
+Figures = dict[str, Any]  # a decoder's object in the JSON
 
 
 @dataclass
 class Trace:
-    """The clock starts when the requests are submitted, all at once."""
+    """The clock starts when the requests are submitted."""
 
-    # One entry a step.
+    # One entry for each step.
     seconds: list[float] = field(default_factory=list)  # when it ended
     held_bytes: list[int] = field(default_factory=list)
     used_bytes: list[int] = field(default_factory=list)
     batch: list[int] = field(default_factory=list)
-    # One entry a request, None if it was refused.
+    # One entry for each request, which is None if it was refused.
     first_token_seconds: list[float | None] = field(default_factory=list)
     token_ids: list[list[int] | None] = field(default_factory=list)
 
     @property
     def step_seconds(self) -> list[float]:
-        return [end - start for start, end in zip([0, *self.seconds], self.seconds, strict=False)]
+        return [end - start for start, end in pairwise([0.0, *self.seconds])]
 
     @property
     def waits(self) -> list[float]:
@@ -38,34 +44,59 @@ class Trace:
         return self.output_tokens / self.seconds[-1] if self.seconds else 0.0
 
 
-def record(name: str, run: Run, generate: driver.Generate) -> Trace:
-    """Answer the run's requests. The note-taking is off the clock."""
-    trace, size = Trace(), run.kv_bytes_per_token
-    pending = [request for request in run.requests if not request.error]
-    for _ in driver.with_progress(run, generate, name):
-        stats = run.stats  # read here, as a decoder may bring its own
+@dataclass(frozen=True)
+class Recording:
+    run: Run  # with its answers and its stats
+    trace: Trace
+
+
+def record(name: str, decoder: Decoder, count: int | None = None) -> Recording:
+    """Have the decoder answer its requests, or the first `count`. Recording is not timed."""
+    run = decoder.fresh_run(count)
+    trace = Trace()
+    unfinished = [request for request in run.requests if not request.error]
+    for _ in driver.with_progress(run, decoder.generate, name):
+        stats = run.stats
         trace.seconds.append(stats.seconds)
-        trace.held_bytes.append(round(stats.held * size))
-        trace.used_bytes.append(round((stats.held - stats.empty) * size))
-        # A finished request keeps its row of a slab, and a preempted one is in mid-answer with
-        # no cache. Neither is in the batch.
-        answering = sum(request.first_token_step is not None for request in pending)
-        trace.batch.append(max(1, min(stats.running, answering)))
-        pending = [request for request in pending if not request.outputs]
+        trace.held_bytes.append(stats.held * run.kv_bytes_per_token)
+        trace.used_bytes.append((stats.held - stats.empty) * run.kv_bytes_per_token)
+        trace.batch.append(_batch_size(unfinished, holding_cache=stats.running))
+        unfinished = [request for request in unfinished if not request.outputs]
+    free_cache(run)
+
     for request in run.requests:
         step = request.first_token_step
         trace.first_token_seconds.append(None if step is None else trace.seconds[step - 1])
         trace.token_ids.append(request.outputs[0].token_ids if request.outputs else None)
-    return trace
+    return Recording(run, trace)
 
 
-def summarize(run: Run, trace: Trace, baseline: Trace) -> dict[str, float]:
-    """Memory and batch size are means over the steps, as in the scripts' summaries."""
+def _batch_size(unfinished: list[Request], holding_cache: int) -> int:
+    """The requests that hold cache and are between their first token and their last.
+
+    Either count alone is too high. A finished request keeps its row of the naive slab, and a
+    preempted one is in mid-answer with no cache.
+    """
+    in_mid_answer = sum(1 for request in unfinished if request.first_token_step is not None)
+    return max(1, min(holding_cache, in_mid_answer))
+
+
+def summarize(recordings: dict[str, Recording]) -> dict[str, Figures]:
+    """Each decoder's figures. The naive one runs first, and its answers are the reference."""
+    return {
+        name: _figures(recording, naive=recordings["naive"].trace)
+        for name, recording in recordings.items()
+    }
+
+
+def _figures(recording: Recording, naive: Trace) -> Figures:
+    run = recording.run
+    trace = recording.trace
     steps = max(len(trace.seconds), 1)
-    answers = zip(trace.token_ids, baseline.token_ids, strict=True)
+    answers = zip(trace.token_ids, naive.token_ids, strict=True)
     return {
         "answered": len(trace.waits),
-        "same_as_naive": sum(ours is not None and ours == theirs for ours, theirs in answers),
+        "same_as_naive": sum(1 for ours, theirs in answers if ours and ours == theirs),
         "kv_bytes_per_token": run.kv_bytes_per_token,
         "mean_held_bytes": sum(trace.held_bytes) / steps,
         "peak_held_bytes": max(trace.held_bytes, default=0),
@@ -74,6 +105,8 @@ def summarize(run: Run, trace: Trace, baseline: Trace) -> dict[str, float]:
         "mean_batch": sum(trace.batch) / steps,
         "peak_running": run.stats.peak_running,
         "preemptions": run.stats.preemptions,
+        "recomputed_tokens": run.stats.recomputed,
+        "cached_prompt_tokens": sum(request.cached_tokens or 0 for request in run.requests),
         "steps": run.stats.steps,
         "median_step_seconds": percentile(trace.step_seconds, 50),
         "p99_step_seconds": percentile(trace.step_seconds, 99),
@@ -82,4 +115,6 @@ def summarize(run: Run, trace: Trace, baseline: Trace) -> dict[str, float]:
         "output_tokens": trace.output_tokens,
         "generate_seconds": run.stats.seconds,
         "tokens_per_second": trace.tokens_per_second,
+        "errors": [request.error for request in run.requests],
+        "trace": asdict(trace),
     }

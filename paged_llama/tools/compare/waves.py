@@ -20,5 +20,5 @@ def generate(run: Run) -> Iterator[list[int]]:
     # At least one row, so that a budget too small for any gets the naive script's own message.
     rows = max(1, min(len(requests), rows_that_fit(run)))
     slab = naive.allocate(run, rows)
-    waves = (requests[start : start + rows] for start in range(0, len(requests), rows))
+    waves = [requests[start : start + rows] for start in range(0, len(requests), rows)]
     return chain.from_iterable(naive.decode(run, slab, wave) for wave in waves)
