@@ -93,14 +93,14 @@ COMMANDS = {
 
 
 def make_parser(words: list[str]) -> Parser:
-    """A parser that lists every command, and knows the flags of the one that `words` name."""
+    """A parser that lists every command, and knows the flags of the one that `words` begin with."""
     parser = Parser(prog="paged-llama", description="Tools and further lessons on paging")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(
             name, help=command.summary, description=command.summary, allow_abbrev=False
         )
-        if name in words:
+        if words[:1] == [name]:
             add_flags = resolve_name(command.add_flags)
             add_flags(subparser)
     return parser

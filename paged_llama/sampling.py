@@ -1,33 +1,79 @@
 """From rows of logits to the next tokens.
 
-The rule for sampling: a token's weight is exp(logit / temperature). Top-k drops every weight below
-the k-th largest. Top-p then keeps the largest, lower ids first among equals, until they make up p
-of what is left. The kept weights are laid end to end, and one random number picks a place on them.
+At a temperature of 0, the next token is the one with the largest logit. Otherwise it is sampled:
+
+1. A token's weight is exp(logit / temperature).
+2. Top-k drops every weight below the k-th largest. Then top-p drops more, as top_p.py says.
+3. The weights that are left are laid end to end, and one random number picks a place on them.
 """
 
 import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple, Protocol, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from paged_llama.base.errors import BadInput
 from paged_llama.request import Request
+from paged_llama.top_p import nucleus, token_weights
 
-_ROWS = 32  # sampled together, which bounds the memory
+ROWS_AT_ONCE = 32  # sampled together. A row is as long as the vocabulary, so this bounds memory.
+
+# A token to choose: its row of the logits, its request, and its answer's random numbers.
+Draw = tuple[int, Request, random.Random]
+
+
+class Settings(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+
+
+class Answer(Protocol):
+    """What is read here of the paged script's `Sequence`."""
+
+    request: Request
+    random: random.Random
+
+
+A = TypeVar("A", bound=Answer)
+
+
+def next_tokens(rows: dict[A, int], logits: Tensor) -> Iterator[tuple[A, int]]:
+    """Each sequence, with the token chosen from its row of the logits."""
+    draws = [(row, seq.request, seq.random) for seq, row in rows.items()]
+    return zip(rows, choose(logits, draws), strict=True)
+
+
+def choose(logits: Tensor, draws: list[Draw]) -> list[int]:
+    """A token for each draw. Draws may share a row, as a prompt's samples do at first."""
+    best = likeliest(logits)
+    tokens = [best[row] for row, _, _ in draws]
+
+    # Those that sample replace their greedy token. Draws with equal settings go together.
+    groups: dict[Settings, list[int]] = defaultdict(list)
+    for index, (_, request, _) in enumerate(draws):
+        if request.temperature > 0:
+            groups[Settings(request.temperature, request.top_k, request.top_p)].append(index)
+    for settings, indices in groups.items():
+        sampled = _sample_group(logits, [draws[index] for index in indices], settings)
+        for index, token in zip(indices, sampled, strict=True):
+            tokens[index] = token
+    return tokens
 
 
 def likeliest(logits: Tensor) -> list[int]:
-    """Each row's greedy choice. One call for the whole batch, so a GPU is waited for once."""
-    on_cpu = logits.device.type == "cpu"  # where NumPy's argmax is several times faster
-    rows: Any = logits.float().numpy() if on_cpu else logits
-    best = rows.argmax(-1)  # which takes NaN for the largest
-    finite = abs(rows[range(len(rows)), best]) < math.inf
-    tokens: list[int] = ((best + 1) * finite - 1).tolist()
+    """Each row's greedy choice. Raises if that logit is infinite or NaN, which argmax prefers."""
+    if logits.device.type == "cpu":  # where NumPy's argmax is several times faster than torch's
+        best = torch.from_numpy(logits.float().numpy().argmax(-1))
+    else:
+        best = logits.argmax(-1)
+    is_finite = logits.gather(1, best[:, None])[:, 0].isfinite()
+    # Both results are read in one call, as each call has to wait for a GPU.
+    tokens: list[int] = torch.where(is_finite, best, -1).tolist()
     if -1 in tokens:
         raise not_finite()
     return tokens
@@ -40,90 +86,49 @@ def not_finite() -> BadInput:
     )
 
 
-def choose(logits: Tensor, askers: list[tuple[int, Request, random.Random]]) -> list[int]:
-    """A token for each (row of `logits`, request, random stream). Rows may repeat."""
-    best = likeliest(logits)
-    tokens = [best[row] for row, _, _ in askers]
-    # Settings -> row -> its askers. All the samples of a prompt share a row at their first token.
-    groups: dict[tuple[float, int, float], dict[int, list[int]]] = defaultdict(dict)
-    for asker, (row, request, _) in enumerate(askers):
-        if request.temperature:
-            settings = request.temperature, request.top_k, request.top_p
-            groups[settings].setdefault(row, []).append(asker)
-    for settings, group in groups.items():
-        for start in range(0, len(group), _ROWS):
-            rows = list(group)[start : start + _ROWS]
-            numbers = [[askers[asker][2].random() for asker in group[row]] for row in rows]
-            chosen = logits if rows == list(range(len(logits))) else logits[rows]
-            drawn = _sample(chosen.float(), numbers, *settings)
-            for row, row_tokens in zip(rows, drawn, strict=True):
-                for asker, token in zip(group[row], row_tokens, strict=False):
-                    tokens[asker] = token
-    return tokens
+def _sample_group(logits: Tensor, draws: list[Draw], settings: Settings) -> list[int]:
+    """A token for each draw. A row's weights are worked out once, however many draw from it."""
+    numbers_by_row: dict[int, list[float]] = defaultdict(list)
+    for row, _, stream in draws:
+        numbers_by_row[row].append(stream.random())
+
+    rows = list(numbers_by_row)
+    tokens_by_row: dict[int, Iterator[int]] = {}
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        some_rows = rows[start : start + ROWS_AT_ONCE]
+        is_every_row = some_rows == list(range(len(logits)))  # then no copy is needed
+        their_logits = logits if is_every_row else logits[some_rows]
+        numbers = [numbers_by_row[row] for row in some_rows]
+        sampled = _sample(their_logits.float(), numbers, settings)
+        for row, tokens in zip(some_rows, sampled, strict=True):
+            tokens_by_row[row] = iter(tokens)
+    return [next(tokens_by_row[row]) for row, _, _ in draws]
 
 
-def next_tokens(rows: dict[Any, int], logits: Tensor) -> Iterator[tuple[Any, int]]:
-    """Each sequence, with the token chosen from its row of the logits."""
-    draws = [(row, seq.request, seq.random) for seq, row in rows.items()]
-    return zip(rows, choose(logits, draws), strict=True)
+def _sample(logits: Tensor, numbers: list[list[float]], settings: Settings) -> list[list[int]]:
+    """For each row, a token for each of its random numbers. Shorter rows are padded."""
+    if 0 < settings.top_k < logits.shape[1]:
+        kth_largest = logits.topk(settings.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < kth_largest, -math.inf)
 
-
-def _sample(
-    logits: Tensor, numbers: list[list[float]], temperature: float, top_k: int, top_p: float
-) -> list[list[int]]:
-    """For each row, a token for each of its random numbers, and then some padding."""
-    if 0 < top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -math.inf)
-    if top_p < 1:
-        ids, weights = _nucleus(logits, temperature, top_p)
+    if settings.top_p < 1:
+        ids, weights = nucleus(logits, settings.temperature, settings.top_p)
+        chosen = ids.gather(1, _pick(weights, numbers))
     else:
-        ids, weights = None, _weights(logits, temperature)
-    # Summed in vocabulary order: rounding may swap two ranks, but it cannot swap two ids.
-    ends, most = weights.cumsum_(1), max(map(len, numbers))
-    shares = ends.new_tensor([row + [0] * (most - len(row)) for row in numbers])
-    places = torch.searchsorted(ends, ends[:, -1:] * (1 - shares))
-    tokens: list[list[int]] = (places if ids is None else ids.gather(1, places)).tolist()
+        chosen = _pick(token_weights(logits, settings.temperature), numbers)
+    tokens: list[list[int]] = chosen.tolist()
     return tokens
 
 
-def _weights(logits: Tensor, temperature: float) -> Tensor:
-    """With the largest logit at 0, no temperature is small enough to overflow."""
-    return logits.double().sub_(logits.amax(1, keepdim=True)).div_(temperature).exp_()
+def _pick(weights: Tensor, numbers: list[list[float]]) -> Tensor:
+    """The index of the weight on which each random number from 0 to 1 falls.
 
-
-def _nucleus(logits: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
-    """Some ids of each row, in order, with weights that are 0 for those that top-p drops."""
-    # Most tokens weigh so little that all of them together cannot make up the last 1 - p. A rough
-    # pass in float32 finds them. Only the others, a few hundred, need float64 and sorting.
-    rough = logits - logits.amax(1, keepdim=True)
-    rough.div_(min(max(temperature, 1e-30), 1e30)).clamp_(min=-60)
-    torch.softmax(rough, 1, out=rough)
-    places = _at_least(rough.view(-1), 0.99 * (1 - top_p) / logits.shape[1])
-    rows, likely, chances = places // logits.shape[1], places % logits.shape[1], rough.take(places)
-    rough.view(-1).index_fill_(0, places, 0)
-    counts = rows.bincount()[:, None]
-    present = torch.arange(int(counts.max()), device=logits.device) < counts  # the rest is padding
-    ids = likely.new_zeros(present.shape).masked_scatter_(present, likely)
-    weights = _weights(logits.gather(1, ids), temperature) * present
-    kept = weights.new_zeros(len(counts)).index_add_(0, rows, chances.double())[:, None]
-    total = weights.sum(1, keepdim=True) * (1 + rough.sum(1, keepdim=True) / kept)
-
-    ranked = _ranked(weights)
-    last = torch.searchsorted(ranked.cumsum(1), top_p * total).minimum(counts - 1)
-    smallest = ranked.gather(1, last)
-    above, equal = weights > smallest, weights == smallest
-    room = last + 1 - above.sum(1, keepdim=True)  # for so many of the equal ones
-    return ids, weights * (above | equal & (equal.cumsum(1) <= room))
-
-
-def _at_least(values: Tensor, least: float) -> Tensor:
-    if values.device.type == "cpu":  # where NumPy is several times faster, here and below
-        return torch.from_numpy(np.flatnonzero(values.numpy() >= least))
-    return (values >= least).nonzero()[:, 0]
-
-
-def _ranked(weights: Tensor) -> Tensor:
-    """Each row from largest to smallest."""
-    if weights.device.type == "cpu":
-        return torch.from_numpy(-np.sort(-weights.numpy()))
-    return weights.sort(descending=True).values
+    The weights stay in the order of their token ids, unsorted. Another batch may round a logit
+    differently, which could swap two tokens in a sorted order, and so change the answer.
+    """
+    ends = weights.cumsum_(1)
+    totals = ends[:, -1:]
+    width = max(len(row) for row in numbers)
+    padded = ends.new_tensor([row + [0] * (width - len(row)) for row in numbers])
+    # 1 - number is above 0, so it never falls on a dropped token at the very start.
+    return torch.searchsorted(ends, totals * (1 - padded))

@@ -1,6 +1,7 @@
 """Whatever goes wrong gets one message that names the cause, and the right exit status."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from support import (
     tokens,
 )
 
-from paged_llama.model import hub, machine
-from paged_llama.options import SMALL_MODEL, Options
+from paged_llama import device
+from paged_llama.model import hub
+from paged_llama.options import LOCAL_MODEL, SMALL_MODEL, Options
 from paged_llama.run import prepare
 
 
@@ -84,18 +86,19 @@ def test_the_naive_script_explains_running_out_of_memory():
 
 
 def test_a_small_machine_gets_a_smaller_cache_or_a_message(decode, tiny, monkeypatch):
-    monkeypatch.setattr(machine, "memory", lambda _: (510_000_000, 10**9))
+    monkeypatch.setattr(device, "memory", lambda _: (510_000_000, 10**9))
     flags = "--prompt", "Hi", "--max-new-tokens", 1, "--json"
     result = command("paged", 600, "--model", tiny, *flags)
     assert "memory is short" in result.err and result.json["config"]["num_blocks"] < 1e7 / 8192
-    monkeypatch.setattr(machine, "memory", lambda _: (10**5, 10**9))
+    monkeypatch.setattr(device, "memory", lambda _: (10**5, 10**9))
     assert_one_message(command("paged", "--model", tiny), 1, "the weights take")
 
 
 def test_an_8_gb_laptop_keeps_the_3_gb_budget_while_the_requests_cannot_fill_it(monkeypatch):
-    monkeypatch.setattr(machine, "memory", lambda _: (25 * 10**8, 8 * 10**9))
+    monkeypatch.setattr(device, "memory", lambda _: (25 * 10**8, 8 * 10**9))
     budgets = [
-        prepare(Options(count, SMALL_MODEL, device="cpu")).kv_memory for count in (7, 49, 490)
+        prepare(Options(count=count, model=SMALL_MODEL, device="cpu")).kv_memory
+        for count in (7, 49, 490)
     ]
     assert budgets[:2] == [3 * 10**9] * 2 and budgets[2] < 2 * 10**9
 
@@ -106,9 +109,38 @@ def test_when_no_naive_request_fits_the_message_names_the_way_out(tiny):
 
 
 def test_weights_that_cannot_fit_are_refused_before_the_download(tiny, monkeypatch):
-    monkeypatch.setattr(machine, "memory", lambda _: (10**5, 10**5))
+    monkeypatch.setattr(device, "memory", lambda _: (10**5, 10**5))
     monkeypatch.setattr(hub, "fetch_weights", lambda *_: pytest.fail("downloaded"))
+    assert_one_message(command("paged", "--model", tiny), 1, "the weights take", "--quantization")
+
+
+def test_macos_is_counted_on_to_make_room(tiny, monkeypatch):
+    """It reports little as available, because it compresses and swaps only when it must."""
+    system = SimpleNamespace(total=8 * 10**9, available=2 * 10**8, wired=2 * 10**9)
+    monkeypatch.setattr(device.psutil, "virtual_memory", lambda: system)
     assert_one_message(command("paged", "--model", tiny), 1, "the weights take")
+    monkeypatch.setattr(device, "sys", SimpleNamespace(platform="darwin"))
+    assert prepare(Options(model=tiny, device="cpu")).kv_memory == 3 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("files", "is_used"),
+    [
+        ([], False),
+        (["README.md", "LICENSE", ".cache/huggingface/download/x.safetensors.lock"], False),
+        (["original/params.json", "original/tokenizer.model"], False),
+        (["original/consolidated.00.pth"], True),
+        (["model-00001-of-00004.safetensors"], True),
+    ],
+)
+def test_a_failed_download_is_not_the_default_model(tmp_path, monkeypatch, files, is_used):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / LOCAL_MODEL).mkdir()
+    for name in files:
+        path = tmp_path / LOCAL_MODEL / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    assert Options().model == (f"./{LOCAL_MODEL}" if is_used else SMALL_MODEL)
 
 
 @pytest.mark.parametrize("how", [["naive"], ["paged"], ["paged", "--temperature", 1], ["beam"]])

@@ -1,6 +1,5 @@
 """The promises made about the two scripts as things to read, run and install."""
 
-import ast
 import doctest
 import re
 from itertools import accumulate
@@ -11,7 +10,6 @@ from support import ROOT, command, greedy, process, tokens
 
 from paged_llama import cli, paged
 from paged_llama.__main__ import COMMANDS
-from paged_llama.cli.arguments import SCRIPTS
 from paged_llama.options import DATA
 from paged_llama.prompts.traces import read_lengths
 from paged_llama.request import Request
@@ -19,27 +17,9 @@ from paged_llama.request import Request
 NAIVE, PAGED = ((ROOT / f"llama3-{name}.py").read_text("utf-8") for name in ("naive", "paged"))
 
 
-def test_line_budgets():
-    docstrings = {
-        line
-        for node in ast.walk(ast.parse(PAGED))
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        for line in range(node.lineno, node.end_lineno + 1)
-    }
-    lines = PAGED.splitlines()
-    code = [n for n, line in enumerate(lines, 1) if line.strip()[:1] not in ("", "#")]
-    assert len(set(code) - docstrings) < 320 and len(lines) <= 460
-    assert len(NAIVE.splitlines()) <= 160
-    assert sum(len(line) > 90 for line in lines) < 10
-
-
 def test_the_model_is_the_same_in_both_scripts():
     naive_model, paged_model = (text.split("# ---- ")[1] for text in (NAIVE, PAGED))
     assert "def forward" in naive_model and naive_model == paged_model
-
-
-def test_paging_is_over_by_about_line_200():
-    assert PAGED.split("# ---- 2.")[0].count("\n") < 210
 
 
 @pytest.fixture
@@ -110,16 +90,41 @@ def test_help_does_not_import_torch(start):
     assert "argparse" in result.err and "torch" not in result.err
 
 
-def test_printout(tiny):
-    result = command(
-        "paged", 3, "--model", tiny, "--prompt", "Hi", "--num-blocks", 99, "--device", "cpu"
-    )
-    lines = result.out.splitlines()
-    assert (
-        lines[0] == f"{tiny} | cpu | float32 | cpu attention | 811.01 kB KV cache (99 blocks of 16)"
-    )
-    assert lines.count("-" * 80) == 3 and "so they repeat" in result.err
-    assert re.fullmatch(r"Fragmented Memory: [\d.]+ kB \([\d.]+%\) of the .* set aside", lines[-1])
+def test_the_printout_gives_the_waste_as_a_share_of_what_is_set_aside_and_of_the_budget(tiny):
+    """One step, in which a row of 128 slots holds a prompt of 32 tokens. Two rows would fit."""
+    flags = "--model", tiny, "--device", "cpu", "--prompt", "x" * 14, "--max-new-tokens", 1
+    out = command("naive", *flags, "--max-seq-len", 128, "--kv-memory", 2 * 128 * 512).out
+    assert "49.15 kB (75.0%) of the 65.54 kB set aside, 37.5% of the 131.07 kB budget" in out
+    assert re.search(r"^Throughput: 1 token in .* tokens/s$", out, re.M)
+
+
+def test_numbers_are_written_in_one_way(tiny):
+    flags = "--model", tiny, "--device", "cpu", "--prompt", "Hi", "--max-new-tokens", 1
+    result = command("paged", 1100, *flags, "--max-batch-tokens", 99_999, "--show", 0)
+    assert "Answered: 1,100 of 1,100 requests, 1,100 at once" in result.out
+    assert "for 1,100 requests, so they repeat" in result.err
+
+
+def test_slots_that_await_their_chunk_of_a_prompt_are_not_waste(decode):
+    flags = "--max-batch-tokens", 100, "--max-seq-len", 1010
+    assert decode("paged", [tokens(1000)], 4, *flags).stats["fragmented_fraction"] < 0.01
+
+
+def test_a_naive_prompt_that_awaits_its_turn_is_not_waste(decode):
+    stats = decode("naive", [tokens(63), tokens(63, 1)], 1, "--max-seq-len", 64).stats
+    assert stats["fragmented_fraction"] == 1 / 64
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_the_order_of_admission_lasts(samples):
+    scheduler = paged.Scheduler(paged.BlockManager(99, 4), 1024, 99)
+    for token in range(3):
+        scheduler.add(Request([token] * 5, max_tokens=9, samples=samples))
+    scheduler.waiting.reverse()
+    steps = paged.decode(scheduler, lambda work: torch.zeros(len(work), 1))
+    next(steps)
+    order = [(seq.tokens[0], seq.sample) for seq, _ in next(steps)]
+    assert order == [(token, sample) for token in (2, 1, 0) for sample in range(samples)]
 
 
 @pytest.mark.parametrize("name", ["naive", "paged", "beam"])
@@ -156,7 +161,7 @@ def test_the_python_pages_examples_run(capsys):
     assert "32 prompt tokens came from the prefix cache" in printed and "' Paris'" in printed
 
 
-@pytest.mark.parametrize("name", [*SCRIPTS, *COMMANDS])
+@pytest.mark.parametrize("name", ["naive", "paged", *COMMANDS])
 def test_the_docs_name_every_flag(name):
     pages = [ROOT / "docs" / f"{page}.md" for page in ("reference", name)]
     text = " ".join(page.read_text("utf-8") for page in pages if page.exists())

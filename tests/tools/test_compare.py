@@ -278,7 +278,7 @@ def test_reserving_is_one_block_as_long_as_the_context(decode, ticking, context)
         decode("compare", prompts, 20, *flags, "--rate", 1, *more).json["rates"][0]["decoders"]
         for more in ([], ["--block-size", context])
     )
-    assert ours["reserved"] == huge["paged"] != ours["paged"]
+    assert ours["reserved"] == huge["paged"] != ours["sharing"]
 
 
 def test_a_preemption_does_not_move_the_first_token(decode, ticking, monkeypatch):
