@@ -8,49 +8,154 @@ before it. Here a child is a fork, which copies a block table, and a death is a 
     beam B   [7, 2, 9]
     beam C   [7, 4, 1]        if C dies, 4 and 1 are free in the same step
 
-The scoring and the rule for stopping are those of transformers' `generate`.
+`Search` ranks one request's beams, and knows nothing of blocks. Its scoring and its rule for
+stopping are those of transformers' `generate`. `BeamScheduler` does the forking and releasing.
 """
 
+import argparse
+import math
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from paged_llama import paged, sampling
+from paged_llama.budget import Footprint
 from paged_llama.cli import driver
-from paged_llama.options import Options
+from paged_llama.cli.flags import options_from
+from paged_llama.extras.flags import DEFAULT_LENGTH_PENALTY, DEFAULT_WIDTH
 from paged_llama.paged import Sequence, Status, Work
 from paged_llama.request import Output, Request
 from paged_llama.run import Run, prepare
 
-Offer = tuple[float, Sequence, int]  # the total that a beam would reach with this next token
+BEAMS_AT_ONCE = 128  # the most rows of logits that are ranked together, which bounds the memory
 
 
-@dataclass
+class Candidate(NamedTuple):
+    """A beam with one more token."""
+
+    logprob: float  # of the whole answer, this token included
+    beam: Sequence
+    token: int
+
+
+class Hypothesis(NamedTuple):
+    """A finished answer."""
+
+    score: float
+    token_ids: list[int]
+    finish_reason: str
+
+
 class Search:
-    """One request's beams."""
+    """One request's beams.
 
-    totals: dict[Sequence, float]  # each live beam's log-probability
-    offered: set[Sequence] = field(default_factory=set)  # these wait for the other beams
-    offers: list[Offer] = field(default_factory=list)  # the best of theirs, best first
-    ended: list[tuple[float, Output]] = field(default_factory=list)  # best first
+    In a small pool they cannot all run in one step. So each proposes its candidates when it has
+    run, and the best are selected once all have done so.
+    """
+
+    def __init__(self, first_beam: Sequence, width: int, length_penalty: float) -> None:
+        self.request = first_beam.request
+        self.width = width
+        self.length_penalty = length_penalty
+        self.finished: list[Hypothesis] = []  # best first
+        self.begin_round({first_beam: 0.0})
+
+    def begin_round(self, logprobs: dict[Sequence, float]) -> None:
+        """A round adds one token to every answer."""
+        self.logprobs = logprobs  # of each live beam's answer so far
+        self.proposed: set[Sequence] = set()  # the beams that have run in this round
+        self.candidates: list[Candidate] = []  # the best of theirs, best first
+
+    def all_proposed(self) -> bool:
+        return len(self.proposed) == len(self.logprobs)
+
+    def propose(self, beams: list[Sequence], logits: Tensor) -> None:
+        """Add the best next tokens of these beams, which have a row of `logits` each."""
+        logprobs = torch.log_softmax(logits.float(), dim=-1)  # (beams, vocabulary)
+        so_far = logprobs.new_tensor([self.logprobs[beam] for beam in beams])
+        logprobs += so_far[:, None]
+        # Enough to fill every beam even if all the stop tokens come first.
+        wanted = self.width * (1 + len(self.request.stop_tokens))
+        best = logprobs.flatten().topk(min(wanted, logprobs.numel()))
+        if not best.values[0].isfinite():  # topk puts NaN first
+            raise sampling.not_finite()
+        for logprob, index in zip(best.values.tolist(), best.indices.tolist(), strict=True):
+            row, token = divmod(index, logprobs.shape[1])
+            self.candidates.append(Candidate(logprob, beams[row], token))
+        # Ties are settled by beam and token, so that it does not matter which beam ran first.
+        order = {beam: index for index, beam in enumerate(self.logprobs)}
+        self.candidates.sort(key=lambda each: (-each.logprob, order[each.beam], each.token))
+        del self.candidates[wanted:]
+        self.proposed.update(beams)
+
+    def select(self) -> list[Candidate]:
+        """The next round's beams, or none if the search is over."""
+        unfinished = []
+        for rank, candidate in enumerate(self.candidates):
+            reason = self.finish_reason(candidate)
+            if reason is None:
+                unfinished.append(candidate)
+            elif rank < self.width:
+                answer = [*candidate.beam.tokens[len(self.request.prompt) :], candidate.token]
+                self.finished.append(Hypothesis(self.score(candidate), answer, reason))
+        self.finished.sort(key=lambda hypothesis: -hypothesis.score)
+        del self.finished[self.width :]
+        if unfinished and self.is_hopeless(unfinished[0]):
+            return []
+        return unfinished[: self.width]
+
+    def answer_length(self, candidate: Candidate) -> int:
+        return len(candidate.beam.tokens) - len(self.request.prompt) + 1
+
+    def finish_reason(self, candidate: Candidate) -> str | None:
+        if candidate.token in self.request.stop_tokens:
+            return "stop"
+        if self.answer_length(candidate) >= self.request.max_tokens:
+            return "length"
+        return None
+
+    def score(self, candidate: Candidate) -> float:
+        """Each token lowers the log-probability, so without a division short answers would win."""
+        return candidate.logprob / math.pow(self.answer_length(candidate), self.length_penalty)
+
+    def is_hopeless(self, candidate: Candidate) -> bool:
+        """Whether there are enough finished answers, and the worst is as good as this one."""
+        enough = len(self.finished) == self.width
+        return enough and self.score(candidate) <= self.finished[-1].score
+
+    def outputs(self) -> dict[int, Output]:
+        return {
+            rank: Output(hypothesis.token_ids, hypothesis.finish_reason, hypothesis.score)
+            for rank, hypothesis in enumerate(self.finished)
+        }
 
 
 class BeamScheduler(paged.Scheduler):
     """Beams are ordinary sequences. Only the choice of the next token is made jointly."""
 
-    def __init__(self, *limits: Any, width: int, length_penalty: float) -> None:
-        super().__init__(*limits)
-        self.width, self.length_penalty = width, length_penalty
+    def __init__(
+        self,
+        blocks: paged.BlockPool,
+        max_batch_tokens: int,
+        max_running: int,
+        *,
+        width: int,
+        length_penalty: float,
+    ) -> None:
+        super().__init__(blocks, max_batch_tokens, max_running)
+        self.width = width
+        self.length_penalty = length_penalty
         self.searches: dict[Request, Search] = {}
 
     def add(self, request: Request) -> None:
         # The beams share the prompt's full blocks, and each needs one of its own to write in.
         needed = len(request.prompt) // self.blocks.block_size + self.width
-        if needed > self.blocks.num_blocks and request.max_tokens > 1 and not request.error:
+        will_fork = request.max_tokens > 1 and not request.error
+        if will_fork and needed > self.blocks.num_blocks:
             request.error = (
                 f"a width of {self.width} needs at least {needed} blocks for this prompt, "
                 f"and the pool has {self.blocks.num_blocks}"
@@ -58,92 +163,79 @@ class BeamScheduler(paged.Scheduler):
         super().add(request)
 
     def schedule(self) -> Work:
-        # A beam that has made its offer has nothing to compute, and idles with a count of 0. If
-        # only idlers are running, one must give way to the siblings that they are waiting for.
-        while not (work := [(seq, count) for seq, count in super().schedule() if count]):
+        """Leave out the beams that have proposed, which have nothing to compute for now."""
+        while True:
+            work = [(seq, count) for seq, count in super().schedule() if count > 0]
+            if work:
+                return work
+            # Every running beam waits for a sibling that has no room to run. One must give way.
             self.preempt(self.running.pop())
-        return work
 
     def preempt(self, seq: Sequence) -> None:
         super().preempt(seq)
-        if seq.request in self.searches and seq in self.searches[seq.request].offered:
-            self.waiting.popleft()  # out of the queue again, unless and until its offer wins
+        search = self.searches.get(seq.request)
+        if search and seq in search.proposed:
+            # It need not run again unless a candidate of its own wins, so it leaves the queue.
+            self.waiting.popleft()
 
     def extend(self, ready: dict[Sequence, int], logits: Tensor) -> None:
-        by_request: dict[Request, list[Sequence]] = {}
+        beams_of: dict[Request, list[Sequence]] = defaultdict(list)
         for seq in ready:
-            by_request.setdefault(seq.request, []).append(seq)
-        for request, beams in by_request.items():
-            search = self.searches.setdefault(request, Search({beams[0]: 0.0}))
-            for start in range(0, len(beams), 128):  # which bounds the memory
-                some = beams[start : start + 128]
-                self.offer(search, some, logits[[ready[seq] for seq in some]])
-            if len(search.offered) == len(search.totals):
-                self.advance(request, search)
+            beams_of[seq.request].append(seq)
+        for request, beams in beams_of.items():
+            if request not in self.searches:  # its prompt has just been computed
+                self.searches[request] = Search(beams[0], self.width, self.length_penalty)
+                request.first_token_step = self.stats.steps
+            search = self.searches[request]
+            for start in range(0, len(beams), BEAMS_AT_ONCE):
+                group = beams[start : start + BEAMS_AT_ONCE]
+                search.propose(group, logits[[ready[beam] for beam in group]])
+            if search.all_proposed():
+                self.advance(search)
 
-    def offer(self, search: Search, beams: list[Sequence], logits: Tensor) -> None:
-        """Rank these beams' next tokens jointly, so that the work grows only as the width does."""
-        totals = torch.log_softmax(logits.float(), dim=-1)
-        totals += totals.new_tensor([search.totals[seq] for seq in beams])[:, None]
-        # Enough to fill every beam even if all the stop tokens come first.
-        wanted = self.width * (1 + len(beams[0].request.stop_tokens))
-        best, places = totals.flatten().topk(min(wanted, totals.numel()))
-        if not best[0].isfinite():  # NaN ranks first
-            raise sampling.not_finite()
-        for total, place in zip(best.tolist(), places.tolist(), strict=True):
-            row, token = divmod(place, totals.shape[1])
-            search.offers.append((total, beams[row], token))
-        order = {seq: index for index, seq in enumerate(search.totals)}  # settles ties
-        search.offers.sort(key=lambda offer: (-offer[0], order[offer[1]], offer[2]))
-        del search.offers[wanted:]
-        search.offered.update(beams)
-
-    def select(self, request: Request, search: Search) -> list[Offer]:
-        """The best offers that go on. Those that end an answer go to `search.ended`."""
-        length = len(search.offers[0][1].tokens) - len(request.prompt) + 1  # without the prompt
-        # Totals only fall, so answers of different lengths are compared after a division.
-        divisor, winners = length**self.length_penalty, []
-        for rank, (total, seq, token) in enumerate(search.offers):
-            stopped = token in request.stop_tokens
-            if not stopped and length < request.max_tokens:
-                winners.append((total, seq, token))
-            elif rank < self.width:
-                answer, score = [*seq.tokens[len(request.prompt) :], token], total / divisor
-                search.ended.append((score, Output(answer, "stop" if stopped else "length", score)))
-        search.ended = sorted(search.ended, key=lambda ending: -ending[0])[: self.width]
-        if winners and len(search.ended) == self.width:
-            hopeless = winners[0][0] / divisor <= search.ended[-1][0]
-            return [] if hopeless else winners[: self.width]
-        return winners[: self.width]
-
-    def advance(self, request: Request, search: Search) -> None:
-        """Every beam has made its offer: fork the winners, and end the rest."""
-        request.first_token_step = request.first_token_step or self.stats.steps
-        winners = self.select(request, search)
-        losers, beams = dict.fromkeys(search.totals), []
-        for _, parent, _ in winners:  # a parent's first child is the parent itself
-            beams.append(parent if parent in losers else self.fork(parent, 0))
-            losers.pop(parent, None)
-        for seq in losers:  # `step` drops them all at once, where `stop` would search for each
-            self.blocks.release(seq)
-            seq.status = Status.FINISHED
-        search.totals, search.offered, search.offers = {}, set(), []
-        for seq, (total, _, token) in zip(beams, winners, strict=True):
-            seq.tokens.append(token)
-            search.totals[seq] = total
-            if not seq.block_table:  # it, or its parent, was preempted after making the offer
-                seq.status = Status.WAITING
-                self.waiting.appendleft(seq)
+    def advance(self, search: Search) -> None:
+        """End a round: give each winning candidate a beam, and append its token."""
+        winners = search.select()
+        beams = self.fork_and_release(list(search.logprobs), winners)
+        logprobs = {}
+        for beam, winner in zip(beams, winners, strict=True):
+            beam.tokens.append(winner.token)
+            logprobs[beam] = winner.logprob
+            if not beam.block_table:  # it, or its parent, was preempted after it had proposed
+                beam.status = Status.WAITING
+                self.waiting.appendleft(beam)
+        search.begin_round(logprobs)
         if not winners:
-            request.outputs = {rank: output for rank, (_, output) in enumerate(search.ended)}
-            del self.searches[request]
+            search.request.outputs = search.outputs()
+            del self.searches[search.request]
+
+    def fork_and_release(self, parents: list[Sequence], winners: list[Candidate]) -> list[Sequence]:
+        """A beam for each winner. A parent's first child is the parent itself, and others fork."""
+        children = []
+        survivors: set[Sequence] = set()
+        for winner in winners:
+            if winner.beam in survivors:
+                children.append(self.fork(winner.beam, 0))
+            else:
+                children.append(winner.beam)
+                survivors.add(winner.beam)
+        for parent in parents:
+            if parent not in survivors:
+                # `stop` would search `running` for each. `line_up` drops them all in one pass.
+                self.blocks.release(parent)
+                parent.status = Status.FINISHED
+        return children
 
 
-def generate(run: Run) -> Iterator[Work]:
-    cache, options = paged.KVCache(run), run.options
-    kind = partial(BeamScheduler, width=options.width, length_penalty=options.length_penalty)
-    return paged.decode(paged.start(run, cache, kind), cache.compute)
+def generate(
+    run: Run, width: int = DEFAULT_WIDTH, length_penalty: float = DEFAULT_LENGTH_PENALTY
+) -> Iterator[Work]:
+    cache = paged.KVCache(run)
+    scheduler_cls = partial(BeamScheduler, width=width, length_penalty=length_penalty)
+    return paged.decode(paged.start(run, cache, scheduler_cls), cache.compute)
 
 
-def main(options: Options) -> int:
-    return driver.answer(prepare(options, beams=options.width), generate)
+def main(args: argparse.Namespace) -> int:
+    run = prepare(options_from(args), footprint=Footprint(sequences_per_sample=args.width))
+    search = partial(generate, width=args.width, length_penalty=args.length_penalty)
+    return driver.answer(run, search)

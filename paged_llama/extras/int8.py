@@ -10,6 +10,7 @@ A scale for each token means that a new token never disturbs the old ones, so sh
 copy-on-write work as before. Unlike those, the rounding can change an answer.
 """
 
+import argparse
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,69 +20,106 @@ from torch import Tensor
 from paged_llama import kernels, paged
 from paged_llama.base.errors import BadInput
 from paged_llama.base.terminal import note
+from paged_llama.budget import Footprint
 from paged_llama.cli import driver
+from paged_llama.cli.flags import options_from
 from paged_llama.kernels import cpu
 from paged_llama.model.config import Config
-from paged_llama.options import Options
 from paged_llama.paged import Batch, Work
 from paged_llama.run import Run, prepare
 
 
-def token_bytes(config: Config, _: torch.dtype) -> int:
-    return 2 * config.layers * config.kv_heads * (config.head_dim + 4)
+def token_bytes(config: Config, dtype: torch.dtype) -> int:
+    """A key and a value for each KV head of each layer, whatever the model's own dtype."""
+    vector_bytes = config.head_dim + torch.float32.itemsize  # D bytes and their scale
+    return 2 * config.layers * config.kv_heads * vector_bytes
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """(..., D) -> int8 of the same shape, and scales (..., 1)."""
+    """Turn (..., D) into int8 of the same shape, and scales of the shape (..., 1)."""
     x = x.float()
-    scale = x.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+    largest = x.abs().amax(-1, keepdim=True)
+    scale = largest.clamp_min(1e-30) / 127  # never 0, even for a vector of zeros
     return (x / scale).round().to(torch.int8), scale
 
 
 class Int8Cache(paged.KVCache):
+    """The script's pools with int8 in them, and beside them a scale for each key and value."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(replace(run, dtype=torch.int8))
-        layers, blocks, slots, heads, _ = self.keys.shape
-        # Laid out as the CPU kernel reads them, and then viewed like the pools.
-        scales = torch.empty(blocks, layers, 2, heads, slots, 1, device=run.device)
-        self.scales = scales.permute(1, 2, 0, 4, 3, 5)  # (layers, 2, blocks, block_size, G, 1)
+        layers, num_blocks, block_size, kv_heads, _ = self.keys.shape
+        # Stored in the order in which the CPU kernel reads them, and indexed like the pools.
+        # The axis of 2 is for keys and values.
+        stored = torch.empty(num_blocks, layers, 2, kv_heads, block_size, 1, device=run.device)
+        self.scales = stored.permute(1, 2, 0, 4, 3, 5)  # (layers, 2, blocks, block_size, G, 1)
 
     def copy(self, source: int, target: int) -> None:
         super().copy(source, target)
         self.scales[:, :, target] = self.scales[:, :, source]
 
     def attend(self, batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k_pool, v_pool, scales = self.keys[layer], self.values[layer], self.scales[layer]
-        stored, scale = quantize(torch.stack([k, v]))
-        k_pool[batch.blocks, batch.offsets], v_pool[batch.blocks, batch.offsets] = stored
-        scales[:, batch.blocks, batch.offsets] = scale
-        if self.run.kernel.reads_int8:  # reads the bytes where they lie
-            from paged_llama.kernels.cpu.attention import attention
+        """As in the script: write all the new keys and values, and then read."""
+        stored, scales = quantize(torch.stack([k, v]))
+        self.keys[layer][batch.slots] = stored[0]
+        self.values[layer][batch.slots] = stored[1]
+        self.scales[layer][:, batch.blocks, batch.offsets] = scales
+        if self.run.kernel.reads_int8:
+            return self.kernel_attention(batch, layer, q)
+        return self.torch_attention(batch, layer, q)
 
-            lengths = batch.cu_seqlens_q, batch.cu_seqlens_k
-            return attention(q, k_pool, v_pool, batch.block_tables, *lengths, scales)
-        # The reference implementation: widen a sequence's blocks, then attend as usual.
-        out, queries = [], q.split(batch.q_lens)
-        for query, table, n in zip(queries, batch.block_tables, batch.k_lens, strict=True):
-            wide = torch.stack([k_pool[table], v_pool[table]]) * scales[:, table]
-            out.append(kernels.causal_attention(query, *wide.flatten(1, 2)[:, :n].to(q.dtype)))
+    def torch_attention(self, batch: Batch, layer: int, q: Tensor) -> Tensor:
+        """Turn a copy of each sequence's blocks back into floats, and attend as usual."""
+        key_scales, value_scales = self.scales[layer]
+        out = []
+        for index, query in enumerate(q.split(batch.q_lens)):
+            table = batch.block_tables[index]
+            length = batch.k_lens[index]
+            k = self.keys[layer][table] * key_scales[table]
+            v = self.values[layer][table] * value_scales[table]
+            k = k.flatten(0, 1)[:length].to(q.dtype)  # (length, G, D)
+            v = v.flatten(0, 1)[:length].to(q.dtype)
+            out.append(kernels.causal_attention(query, k, v))
         return torch.cat(out)
+
+    def kernel_attention(self, batch: Batch, layer: int, q: Tensor) -> Tensor:
+        """The same with no copy: the CPU kernel scales each number as it reads it."""
+        from paged_llama.kernels.cpu.attention import attention  # which needs Numba
+
+        return attention(
+            q,
+            self.keys[layer],
+            self.values[layer],
+            batch.block_tables,
+            batch.cu_seqlens_q,
+            batch.cu_seqlens_k,
+            self.scales[layer],
+        )
 
 
 def adapt(run: Run) -> Run:
     """The same requests and the same budget in bytes, for 8-bit pages."""
-    run = replace(run.again(), kv_bytes_per_token=token_bytes(run.config, run.dtype))
+    return replace(
+        run.again(),
+        kv_bytes_per_token=token_bytes(run.config, run.dtype),
+        attention=prepare_attention(run),
+    )
+
+
+def prepare_attention(run: Run) -> str:
+    """The name of an attention that can read int8, compiled now so that no step waits for it."""
     if run.kernel.reads_int8:
         from paged_llama.kernels.cpu import attention as cpu_attention
 
         with cpu.compiling():
             cpu_attention.compiled(torch.int8)
-    elif run.attention != "torch":
+        return run.attention
+    if run.attention != "torch":
         if run.options.attention != "auto":
-            raise BadInput(f"--attention {run.attention} cannot read int8 pages; use cpu or torch")
+            message = f"--attention {run.attention} cannot read int8 pages; use cpu or torch"
+            raise BadInput(message, field="attention")
         note(f"using plain torch attention, as {run.attention} cannot read int8 pages")
-        run.attention = "torch"
-    return run
+    return "torch"
 
 
 def generate(run: Run) -> Iterator[Work]:
@@ -89,5 +127,6 @@ def generate(run: Run) -> Iterator[Work]:
     return paged.decode(paged.start(run, cache), cache.compute)
 
 
-def main(options: Options) -> int:
-    return driver.answer(adapt(prepare(options, token_bytes=token_bytes)), generate)
+def main(args: argparse.Namespace) -> int:
+    run = prepare(options_from(args), footprint=Footprint(kv_bytes_per_token=token_bytes))
+    return driver.answer(adapt(run), generate)

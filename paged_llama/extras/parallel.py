@@ -15,12 +15,13 @@ every worker, where it holds the keys and values of that worker's heads. So work
 step's tokens and block tables, and nobody ever sends a key or a value.
 """
 
+import argparse
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -29,148 +30,235 @@ from torch import Tensor
 from paged_llama import paged
 from paged_llama.base.errors import BadInput
 from paged_llama.base.units import format_size
-from paged_llama.budget import kv_bytes_per_token
+from paged_llama.budget import Footprint, kv_bytes_per_token
 from paged_llama.cli import driver, launch
-from paged_llama.cli.arguments import ParallelOptions
+from paged_llama.cli.flags import options_from
+from paged_llama.extras.flags import DEFAULT_WORKERS
 from paged_llama.model import Model, build_model
 from paged_llama.model.checkpoint import Read
 from paged_llama.model.config import Config
+from paged_llama.options import Options
+from paged_llama.paged import Work
 from paged_llama.run import Run, prepare
+from paged_llama.stats import Stats
 
-
-@launch.talking()
-def broadcast(message: object = None) -> Any:
-    """Worker 0's message, for all."""
-    dist.broadcast_object_list(box := [message], src=0)
-    return box[0]
-
-
-@launch.talking()
-def gather(message: object) -> list[Any]:
-    """Everyone's message, for all."""
-    dist.all_gather_object(box := [None] * dist.get_world_size(), message)
-    return box
+# ---- Splitting the model -----------------------------------------------------------------------
 
 
 @dataclass
-class Worker:
-    rank: int
-    world: int  # how many workers there are
+class Shard:
+    """One worker's part of the model."""
+
+    rank: int  # the worker's number, from 0
+    world_size: int  # how many workers there are
     all_reduce_seconds: float = 0.0
 
-    def part(self, total: int) -> range:
-        """This worker's run of `total` things. Of 3 on 2 workers, the first gets 2."""
-        start, stop = (-(-total * rank // self.world) for rank in (self.rank, self.rank + 1))
+    def own(self, total: int) -> range:
+        """Which of `total` heads or units are this worker's. Of 3 on 2 workers, the first has 2."""
+        start = math.ceil(total * self.rank / self.world_size)
+        stop = math.ceil(total * (self.rank + 1) / self.world_size)
         return range(start, stop)
 
-    def share(self, c: Config) -> Config:
+    def narrow_config(self, config: Config) -> Config:
         """The narrower Llama. A KV head takes along the query heads that read it."""
-        for count, things in ((c.kv_heads, "KV heads"), (c.hidden, "MLP units")):
-            if self.world > count:
-                raise BadInput(f"{self.world} workers are more than the model's {count} {things}")
-        kv_heads, hidden = len(self.part(c.kv_heads)), len(self.part(c.hidden))
-        heads = kv_heads * c.heads // c.kv_heads
-        tied = c.tied or self.rank > 0  # only worker 0 needs an output layer
-        return replace(c, heads=heads, kv_heads=kv_heads, hidden=hidden, tied=tied)
+        for count, things in (config.kv_heads, "KV heads"), (config.hidden, "MLP units"):
+            if self.world_size > count:
+                message = f"{self.world_size} workers are more than the model's {count} {things}"
+                raise BadInput(message, field="workers")
+        kv_heads = len(self.own(config.kv_heads))
+        return replace(
+            config,
+            kv_heads=kv_heads,
+            heads=kv_heads * config.heads // config.kv_heads,
+            hidden=len(self.own(config.hidden)),
+            # Only worker 0 needs an output layer, and a tied model loads none of its own.
+            tied=config.tied or self.rank > 0,
+        )
 
-    def cut(self, c: Config, read: Read, name: str) -> Tensor:
-        """Its slice of a weight: the rows that make its heads or units, or the columns for them."""
+    def read_slice(self, config: Config, read: Read, name: str) -> Tensor:
+        """This worker's slice of a weight."""
+        weight = read(name)
         if "_proj" not in name:
-            return read(name)  # everyone has the embedding and the norms
-        weight, total = read(name), c.hidden if ".mlp." in name else c.kv_heads
+            return weight  # every worker has the whole embedding and the norms
+        # A head or a unit has rows in the matrices that make it, and columns in those that use it.
         axis = 1 if name.endswith(("o_proj", "down_proj")) else 0
-        mine, width = self.part(total), weight.shape[axis] // total
-        return weight.narrow(axis, mine.start * width, len(mine) * width).contiguous()
+        total = config.hidden if ".mlp." in name else config.kv_heads
+        width = weight.shape[axis] // total  # of one head or unit
+        own = self.own(total)
+        return weight.narrow(axis, own.start * width, len(own) * width).contiguous()
 
-    def build(self, c: Config, reader: Callable[[], Read], *where: Any) -> Model:
-        model = build_model(self.share(c), lambda: partial(self.cut, c, reader()), *where)
-        for layer in model.layers if self.world > 1 else []:  # one alone has nothing to add up
-            layer.out = partial(self.summed, layer.out)
-            layer.down = partial(self.summed, layer.down)
-        return model if self.rank == 0 else replace(model, head=torch.nn.Identity())
+    def build(
+        self,
+        config: Config,
+        reader: Callable[[], Read],
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: str | None,
+    ) -> Model:
+        """`build_model` from the slices, with an all-reduce after `out` and after `down`."""
+
+        def slice_reader() -> Read:
+            return partial(self.read_slice, config, reader())
+
+        model = build_model(self.narrow_config(config), slice_reader, device, dtype, quantization)
+        if self.world_size > 1:
+            for layer in model.layers:
+                layer.out = partial(self.summed, layer.out)
+                layer.down = partial(self.summed, layer.down)
+        if self.rank > 0:  # nobody wants its logits
+            return replace(model, head=torch.nn.Identity())
+        return model
 
     def summed(self, matrix: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        term, began = matrix(x), time.perf_counter()
-        total = term.float() if term.is_cpu else term  # the same dtype with Numba and without
-        with launch.talking():
-            dist.all_reduce(total)  # in place: it is now the sum
+        """Multiply by this worker's columns of a matrix, and add the other workers' terms."""
+        term = matrix(x)
+        began = time.perf_counter()
+        # All must send one dtype. On a CPU, the matmul's depends on whether a machine has Numba.
+        total = term.float() if term.is_cpu else term
+        launch.all_reduce(total)
         self.all_reduce_seconds += time.perf_counter() - began
         return total.type_as(term)
 
 
-class SharedCache(paged.KVCache):
+# ---- Taking each step together -----------------------------------------------------------------
+
+
+class SequenceView(NamedTuple):
+    """All that `Batch` reads of a `Sequence`, which is far less to send."""
+
+    tokens: dict[int, int]  # only the new ones, by position
+    num_computed: int
+    block_table: list[int]
+
+
+class Step(NamedTuple):
+    """What worker 0 tells the others before each forward pass."""
+
+    copies: list[tuple[int, int]]  # for copy-on-write: (source block, target block)
+    work: list[tuple[SequenceView, int]]
+
+
+class LeaderCache(paged.KVCache):
     """Worker 0's cache. Whatever the scheduler asks of it, the others do to theirs."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.copies: list[tuple[int, int]] = []
+        self.copies: list[tuple[int, int]] = []  # since the last step
 
     def copy(self, source: int, target: int) -> None:
+        """The others can copy later, as no block is written before the next `compute`."""
         super().copy(source, target)
-        self.copies.append((source, target))  # in time, as nothing is written until `compute`
+        self.copies.append((source, target))
 
-    def compute(self, work: paged.Work, batch: paged.Batch | None = None) -> Tensor:
-        broadcast((self.copies, [(outline(seq, count), count) for seq, count in work]))
+    def compute(self, work: Work, batch: paged.Batch | None = None) -> Tensor:
+        step = Step(self.copies, work=[])
+        for seq, count in work:
+            positions = range(seq.num_computed, seq.num_computed + count)
+            new_tokens = {position: seq.tokens[position] for position in positions}
+            step.work.append((SequenceView(new_tokens, seq.num_computed, seq.block_table), count))
+        launch.broadcast(step)
         self.copies = []
         return super().compute(work, batch)
 
 
-def outline(seq: paged.Sequence, count: int) -> SimpleNamespace:
-    """All that `Batch` reads of a sequence: its new tokens, by position, and its block table."""
-    new = {p: seq.tokens[p] for p in range(seq.num_computed, seq.num_computed + count)}
-    return SimpleNamespace(tokens=new, num_computed=seq.num_computed, block_table=seq.block_table)
+def lead(shard: Shard, scheduler: paged.Scheduler, cache: LeaderCache) -> Iterator[Work]:
+    """Worker 0 runs the script's own loop."""
+    for work in paged.decode(scheduler, cache.compute):
+        scheduler.stats.extra["all_reduce_seconds"] = shard.all_reduce_seconds
+        yield work
+    launch.broadcast(None)  # no more steps
 
 
-def follow(run: Run) -> int:
-    """The whole life of every other worker: no scheduler, no free list, no sampling."""
-    run.warm_up(paged.forward)
+def follow(run: Run) -> None:
+    """Every other worker only computes. It has no scheduler, no free list and no sampling."""
+    run.loader.warm_up(paged.forward)
     cache = paged.KVCache(run)
-    while step := broadcast():
-        copies, work = step
-        for source, target in copies:
+    while True:
+        step: Step | None = launch.broadcast()
+        if step is None:
+            return
+        for source, target in step.copies:
             cache.copy(source, target)
         with torch.inference_mode():
-            cache.compute(work)
-    return 0
+            cache.compute(cast(Work, step.work))
 
 
-def answer(worker: Worker, run: Run) -> int:
-    """Settle on one number of blocks. Then worker 0 runs the script's loop, and the rest follow."""
-    setups = gather((run.config, run.dtype, run.block_size))
+# ---- Running it --------------------------------------------------------------------------------
+
+
+def prepare_shard(options: Options, place: launch.Place) -> tuple[Shard, Run]:
+    """This worker's run, in which the weights and the budget are those of its shard."""
+    shard = Shard(place.rank, place.world_size)
+    footprint = Footprint(shard=shard.narrow_config, workers_on_device=place.workers_on_device)
+    with launch.room_for_nccl(place):
+        run = prepare(
+            replace(options, device=place.device),
+            with_prompts=place.rank == 0,
+            footprint=footprint,
+            build=shard.build,
+        )
+    return shard, run
+
+
+def agree_on_pool(run: Run) -> Run:
+    """A block exists on every worker, so all take the fewest blocks that any has room for."""
+    setups = launch.gather((run.config, run.dtype, run.block_size))
     if any(setup != setups[0] for setup in setups):
         raise BadInput("the workers differ in their --model, --dtype or --block-size")
-    slots = min(gather(run.num_blocks)) * run.block_size  # most heads, so fewest blocks
-    # Each loads its share here, and `gather` waits for the slowest before the clock starts.
-    own = replace(run, config=run.model.config, kv_memory=slots * run.kv_bytes_per_token)
-    weights, pools = gather(own.weight_bytes), gather(own.kv_memory)
-    if worker.rank > 0:
-        return follow(own)
+    num_blocks = min(launch.gather(run.num_blocks))
+    return replace(run, kv_memory=num_blocks * run.block_size * run.kv_bytes_per_token)
 
-    def generate(whole: Run) -> Iterator[paged.Work]:
-        cache = SharedCache(own)
+
+def work_together(shard: Shard, run: Run) -> int:
+    """What every worker does once all are connected. Returns the exit status."""
+    # `run.model` loads the shard. The next `gather` waits for the slowest, before the clock starts.
+    own = replace(agree_on_pool(run), config=run.model.config)
+    weight_bytes = launch.gather(own.weight_bytes)
+    kv_bytes = launch.gather(own.kv_memory)
+    if shard.rank > 0:
+        follow(own)
+        return 0
+
+    # The printout is of the whole model: all its heads, and all the workers' memory.
+    whole = replace(
+        run,
+        kv_memory=sum(kv_bytes),
+        kv_bytes_per_token=kv_bytes_per_token(run.config, run.dtype),
+        extra_config={"workers": shard.world_size},
+    )
+
+    def generate(whole: Run) -> Iterator[Work]:
+        cache = LeaderCache(own)
         scheduler = paged.start(whole, cache)
-        whole.stats.extra |= {"worker_weight_bytes": weights, "worker_kv_bytes": pools}
-        sizes = (" + ".join(map(format_size, each)) for each in (weights, pools))
-        whole.stats.remarks = ["Workers: {} of weights, {} of KV cache".format(*sizes)]
-        for work in paged.decode(scheduler, cache.compute):
-            whole.stats.extra["all_reduce_seconds"] = worker.all_reduce_seconds
-            yield work
-        broadcast(None)  # no more steps
+        report_sizes(scheduler.stats, weight_bytes, kv_bytes)
+        return lead(shard, scheduler, cache)
 
-    per_token = kv_bytes_per_token(run.config, run.dtype)  # the printout is of all heads
-    whole = replace(run, kv_bytes_per_token=per_token, kv_memory=sum(pools))
-    return driver.answer(replace(whole, extra={"workers": worker.world}), generate)
+    return driver.answer(whole, generate)
 
 
-def main(options: ParallelOptions) -> int:
-    with launch.Group(options.workers, options.device) as group:
-        worker = Worker(group.rank, group.world)
-        run = prepare(
-            replace(options, device=group.device),
-            with_prompts=worker.rank == 0,
-            share=worker.share,
-            build=worker.build,
-            sharers=group.sharers,
-        )
-        group.start()  # only now, so that a mistake or a download is met once
-        return answer(worker, run)
+def report_sizes(stats: Stats, weight_bytes: list[int], kv_bytes: list[int]) -> None:
+    """Put each worker's sizes in the JSON and the printout."""
+    stats.extra["worker_weight_bytes"] = weight_bytes
+    stats.extra["worker_kv_bytes"] = kv_bytes
+    weights = " + ".join(format_size(size) for size in weight_bytes)
+    pools = " + ".join(format_size(size) for size in kv_bytes)
+    stats.remarks = [f"Workers: {weights} of weights, {pools} of KV cache"]
+
+
+def run_worker(options: Options, place: launch.Place) -> int:
+    shard, run = prepare_shard(options, place)
+    return work_together(shard, run)
+
+
+def main(args: argparse.Namespace) -> int:
+    options = options_from(args)
+    if dist.is_torchelastic_launched():  # torchrun has started this command once for each worker
+        place = launch.torchrun_place(args.workers, options.device)
+        with launch.connected(place):
+            return run_worker(options, place)
+
+    # Worker 0 prepares before it starts the others, so that a mistake or a download is met once.
+    place = launch.leader_place(args.workers or DEFAULT_WORKERS, options.device)
+    shard, run = prepare_shard(options, place)
+    with launch.started_followers(place, partial(run_worker, options)):
+        return work_together(shard, run)

@@ -9,6 +9,7 @@ page size takes the place of the block size. What is lost is sharing, and any wa
 memory. The idea is from Prabhu et al., "vAttention" (ASPLOS 2025), who do it on a GPU.
 """
 
+import argparse
 import ctypes
 import math
 import mmap
@@ -24,7 +25,7 @@ from paged_llama import naive
 from paged_llama.base.errors import BadInput, OutOfMemory
 from paged_llama.base.units import format_size
 from paged_llama.cli import driver
-from paged_llama.options import Options
+from paged_llama.cli.flags import options_from
 from paged_llama.request import Request
 from paged_llama.run import Run, prepare
 from paged_llama.stats import Stats
@@ -33,80 +34,116 @@ from paged_llama.stats import Stats
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
+def reserve_addresses(size: int) -> mmap.mmap:
+    """A range of addresses with no memory behind it. Writing to a page *commits* that page."""
+    try:
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | MAP_NORESERVE)
+    except OSError as error:
+        raise OutOfMemory(
+            f"the system will not reserve {format_size(size)} of addresses: see "
+            "`ulimit -v` and vm.overcommit_memory, or ask for fewer requests"
+        ) from error
+    # With huge pages, a request's first token would commit 2 MB for each layer's keys.
+    with suppress(OSError):  # a Linux that has none does not know this advice
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
 class VirtualSlab:
-    """The naive slab, (2, layers, rows, max_seq_len, G, D), with no memory behind it yet."""
+    """The naive slab, (2, layers, rows, max_seq_len, G, D), with no memory behind it yet.
+
+    One row's keys in one layer are a *region*, and so are its values. Each region is a whole
+    number of pages, so that no page belongs to two rows.
+    """
 
     def __init__(self, run: Run, rows: int) -> None:
-        c = run.config
-        self.rows, self.regions = rows, 2 * c.layers  # a row's keys, and values, in each layer
-        self.token_bytes = run.kv_bytes_per_token // self.regions
-        # Whole pages, so that no page has two owners.
+        config = run.config
+        self.rows = rows
+        self.regions_per_row = 2 * config.layers
+        self.vector_bytes = run.kv_bytes_per_token // self.regions_per_row  # a token in a region
         self.region_bytes = self.pages_for(run.max_seq_len) * mmap.PAGESIZE
-        self.size = self.regions * rows * self.region_bytes
-        try:
-            self.memory = mmap.mmap(-1, self.size, mmap.MAP_PRIVATE | MAP_NORESERVE)
-        except OSError as error:
-            raise OutOfMemory(
-                f"the system will not reserve {format_size(self.size)} of addresses: see "
-                "`ulimit -v` and vm.overcommit_memory, or ask for fewer requests"
-            ) from error
-        with suppress(OSError):  # a Linux built without huge pages does not know this advice
-            self.memory.madvise(mmap.MADV_NOHUGEPAGE)  # or one token could commit 2 MB a region
-        flat = torch.frombuffer(self.memory, dtype=run.dtype).view(2, c.layers, rows, -1)
-        shape = (run.max_seq_len, c.kv_heads, c.head_dim)
-        self.tensor = flat[..., : math.prod(shape)].unflatten(-1, shape)
+        self.size = rows * self.regions_per_row * self.region_bytes
+        self.memory = reserve_addresses(self.size)
+
+        regions = torch.frombuffer(self.memory, dtype=run.dtype).view(2, config.layers, rows, -1)
+        region_shape = (run.max_seq_len, config.kv_heads, config.head_dim)
+        unpadded = regions[..., : math.prod(region_shape)]
+        self.tensor = unpadded.unflatten(-1, region_shape)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens * self.token_bytes // mmap.PAGESIZE)
+        """The pages that so many tokens take in one region."""
+        return math.ceil(tokens * self.vector_bytes / mmap.PAGESIZE)
+
+    def bytes_for(self, tokens: int) -> int:
+        """The memory that a row with so many tokens commits, in all its regions."""
+        return self.pages_for(tokens) * mmap.PAGESIZE * self.regions_per_row
 
     def committed(self) -> int:
         """Bytes of the slab that are in physical memory, as the system counts them."""
-        present = np.empty(self.size // mmap.PAGESIZE, np.uint8)
-        start, size = ctypes.c_void_p(self.tensor.data_ptr()), ctypes.c_size_t(self.size)
-        if ctypes.CDLL(None).mincore(start, size, ctypes.c_void_p(present.ctypes.data)):
+        present = np.empty(self.size // mmap.PAGESIZE, np.uint8)  # mincore sets a byte a page
+        libc = ctypes.CDLL(None)
+        failed = libc.mincore(
+            ctypes.c_void_p(self.tensor.data_ptr()),
+            ctypes.c_size_t(self.size),
+            ctypes.c_void_p(present.ctypes.data),
+        )
+        if failed:
             raise OSError("the system will not say which pages are in memory (mincore failed)")
         return int(np.count_nonzero(present)) * mmap.PAGESIZE
 
     def release(self, row: int) -> None:
         """Give a row's pages back. Its addresses stay."""
-        for region in range(row, self.regions * self.rows, self.rows):
-            self.memory.madvise(mmap.MADV_DONTNEED, region * self.region_bytes, self.region_bytes)
+        for index in range(self.regions_per_row):
+            start = (index * self.rows + row) * self.region_bytes
+            self.memory.madvise(mmap.MADV_DONTNEED, start, self.region_bytes)
 
 
 def decode(run: Run, slab: VirtualSlab, requests: list[Request]) -> Iterator[None]:
     """The naive script's loop, with the pages counted and given back between its steps."""
+    # The script would count whole rows as set aside, so it gets stats that nobody reads.
     steps = naive.decode(replace(run, stats=Stats()), slab.tensor, requests)
-    live, cached, peak = dict(enumerate(requests)), [0] * len(requests), 0
-    while live:
-        # A write cannot be refused once it is under way, so look before each step.
-        lengths = [max(len(request.prompt), cached[row] + 1) for row, request in live.items()]
-        needed = sum(map(slab.pages_for, lengths)) * slab.regions * mmap.PAGESIZE
-        if needed > run.kv_memory:
-            raise OutOfMemory(
-                f"{len(live)} requests need {format_size(needed)} of pages to go on, but there is "
-                f"{format_size(run.kv_memory)}: raise --kv-memory, or ask for fewer requests"
-            )
+    live_rows = list(range(len(requests)))
+    cached = [0] * len(requests)  # how many of each row's tokens are in the cache
+    while live_rows:
+        next_lengths = [max(len(requests[row].prompt), cached[row] + 1) for row in live_rows]
+        check_budget(slab, next_lengths, run.kv_memory)
         cached = next(steps)
-        committed = slab.committed()
-        held = -(-committed // run.kv_bytes_per_token)
-        run.stats.record(len(live), held, empty=held - sum(cached[row] for row in live))
-        peak = max(peak, committed)
-        run.stats.extra = {"committed_bytes": peak, "reserved_bytes": slab.size}
-        run.stats.remarks = [
-            f"Pages: {format_size(slab.size)} of addresses reserved, at most {format_size(peak)} "
-            f"committed, in pages of {mmap.PAGESIZE:,} bytes"
-        ]
-        for row in [row for row, request in live.items() if request.outputs]:
-            slab.release(row)
-            del live[row]
+        measure(run, slab, [cached[row] for row in live_rows])
+        for row in live_rows:
+            if requests[row].finished:
+                slab.release(row)
+        live_rows = [row for row in live_rows if not requests[row].finished]
         yield
+
+
+def check_budget(slab: VirtualSlab, lengths: list[int], kv_memory: int) -> None:
+    """Nothing can refuse a page while it is being written to, so look before each step."""
+    needed = sum(slab.bytes_for(length) for length in lengths)
+    if needed > kv_memory:
+        raise OutOfMemory(
+            f"{len(lengths):,} requests need {format_size(needed)} of pages to go on, but there is "
+            f"{format_size(kv_memory)}: raise --kv-memory, or ask for fewer requests"
+        )
+
+
+def measure(run: Run, slab: VirtualSlab, lengths: list[int]) -> None:
+    """Count the waste: whatever is committed and holds no token."""
+    committed = slab.committed()
+    held_slots = math.ceil(committed / run.kv_bytes_per_token)
+    run.stats.record(len(lengths), held_slots, empty=held_slots - sum(lengths))
+    peak = max(committed, run.stats.extra.get("committed_bytes", 0))
+    run.stats.extra = {"committed_bytes": peak, "reserved_bytes": slab.size}
+    run.stats.remarks = [
+        f"Pages: {format_size(slab.size)} of addresses reserved, at most {format_size(peak)} "
+        f"committed, in pages of {mmap.PAGESIZE:,} bytes"
+    ]
 
 
 def check_platform(device: str) -> None:
     if sys.platform != "linux":
         raise BadInput("vattention needs Linux, where pages can be counted and given back at once")
     if device != "cpu":
-        raise BadInput("vattention runs on the CPU only: pass --device cpu")
+        raise BadInput("vattention runs on the CPU only: pass --device cpu", field="device")
 
 
 def adapt(run: Run) -> Run:
@@ -117,10 +154,14 @@ def adapt(run: Run) -> Run:
 
 def generate(run: Run) -> Iterator[None]:
     requests = [request for request in run.requests if not request.error]
-    return decode(run, VirtualSlab(run, len(requests)), requests) if requests else iter(())
+    if not requests:
+        return iter(())  # the system reserves no range of length 0
+    return decode(run, VirtualSlab(run, len(requests)), requests)
 
 
-def main(options: Options) -> int:
-    options = replace(options, device="cpu" if options.device == "auto" else options.device)
+def main(args: argparse.Namespace) -> int:
+    options = options_from(args)
+    if options.device == "auto":
+        options = replace(options, device="cpu")
     check_platform(options.device)
     return driver.answer(prepare(options, paged=False), generate)

@@ -12,16 +12,17 @@ The kernels need no change, as they see a shorter sequence with no holes. A key 
 position before it was stored, so it means the same wherever it now stands in the table.
 """
 
-from collections.abc import Iterator
+import argparse
+import sys
+from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
 from paged_llama import kernels, paged
 from paged_llama.cli import driver
-from paged_llama.cli.arguments import WindowOptions
+from paged_llama.cli.flags import options_from
 from paged_llama.paged import Sequence, Work
 from paged_llama.run import Run, prepare
 from paged_llama.stats import HOLE
@@ -30,73 +31,103 @@ from paged_llama.stats import HOLE
 class WindowPool(paged.BlockManager):
     """A table holds at most `sinks + window` blocks, the one being written among them."""
 
-    def __init__(self, *settings: Any, window: int, sinks: int) -> None:
-        super().__init__(*settings)
-        self.window, self.sinks = window, sinks
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        prefix_cache: bool = True,
+        on_copy: Callable[[int, int], None] | None = None,
+        *,
+        window: int,
+        sinks: int,
+    ) -> None:
+        super().__init__(num_blocks, block_size, prefix_cache, on_copy)
+        self.window = window  # how many of the latest blocks a token sees
+        self.sinks = sinks  # and how many of the first
 
-    def reach(self, seq: Sequence) -> int:
-        """Where seq's next chunk must end, for all its tokens to see the same blocks."""
-        logical = seq.num_computed // self.block_size
-        return max(self.sinks + self.window, logical + 1) * self.block_size
+    def chunk_limit(self, seq: Sequence) -> int:
+        """The position at which seq's next chunk must end, as the window would move there.
+
+        The kernel shows all the tokens of a chunk the same blocks. Until the table is full the
+        window does not move. From then on it moves at the end of every block.
+        """
+        current_block = seq.num_computed // self.block_size
+        return max(self.sinks + self.window, current_block + 1) * self.block_size
 
     def allocate(self, seq: Sequence) -> bool:
-        """Give back the block that has left the window. Then serve the tokens within reach."""
-        left = seq.num_computed // self.block_size - self.window
-        if left >= self.sinks:
-            self.give_back(seq.block_table[left])
-            seq.block_table[left] = HOLE
-        within = copy(seq)  # with the same table, which so gains the blocks
-        within.tokens = seq.tokens[: self.reach(seq)]
-        granted = super().allocate(within)
-        seq.num_computed = within.num_computed  # the prefix cache may have had some
-        return granted
+        """Move the window on. Then give slots to the next chunk, and to no later token."""
+        self.slide(seq)
+        beginning = copy(seq)  # a shallow copy, so the new blocks go into seq's own table
+        beginning.tokens = seq.tokens[: self.chunk_limit(seq)]
+        allocated = super().allocate(beginning)
+        seq.num_computed = beginning.num_computed  # a hit in the prefix cache raises it
+        return allocated
+
+    def slide(self, seq: Sequence) -> None:
+        """Give back the block just before the window, unless it is a sink."""
+        current_block = seq.num_computed // self.block_size
+        outside = current_block - self.window
+        if outside >= self.sinks:
+            self.give_back(seq.block_table[outside])
+            seq.block_table[outside] = HOLE
 
     def give_back(self, block: int) -> None:
         if block != HOLE:
             super().give_back(block)
 
     def share(self, seq: Sequence, blocks: list[int]) -> None:
-        """Only a long prompt's forks have holes to share."""
-        table = seq.block_table + blocks
-        super().share(seq, [block for block in blocks if block != HOLE])
-        seq.block_table[:] = table
+        """A fork of a long prompt gets its parent's holes too, which have no reference count."""
+        for block in blocks:
+            if block == HOLE:
+                seq.block_table.append(HOLE)
+            else:
+                super().share(seq, [block])
 
 
 class WindowScheduler(paged.Scheduler):
+    """Ends a chunk where the window moves, and lets an answer grow longer than the pool."""
+
     blocks: WindowPool
 
-    def __init__(self, *limits: Any) -> None:
-        super().__init__(*limits)
-        if self.blocks.sinks + self.blocks.window <= self.blocks.num_blocks:
-            self.max_blocks = 2**63  # holes take no room, so any length fits
+    def __init__(self, blocks: WindowPool, max_batch_tokens: int, max_running: int) -> None:
+        super().__init__(blocks, max_batch_tokens, max_running)
+        if blocks.sinks + blocks.window <= blocks.num_blocks:
+            self.max_blocks = sys.maxsize  # holes take no memory, so a table may be any length
 
     def chunk(self, seq: Sequence, budget: int) -> int:
-        return min(super().chunk(seq, budget), self.blocks.reach(seq) - seq.num_computed)
+        until_window_moves = self.blocks.chunk_limit(seq) - seq.num_computed
+        return min(super().chunk(seq, budget), until_window_moves)
+
+
+def without_holes(seq: Sequence, block_size: int) -> Sequence:
+    """A view of seq for `Batch`, in which the new tokens have moved up to close the holes."""
+    dropped_tokens = seq.block_table.count(HOLE) * block_size
+    shorter = copy(seq)
+    shorter.block_table = [block for block in seq.block_table if block != HOLE]
+    shorter.num_computed = seq.num_computed - dropped_tokens
+    shorter.tokens = seq.tokens[dropped_tokens:]  # `Batch` reads only the new ones, at the end
+    return shorter
 
 
 class WindowCache(paged.KVCache):
-    def closed_up(self, seq: Sequence) -> Sequence:
-        """The shorter sequence that is left when the holes are cut out, for `Batch` to read."""
-        short = copy(seq)
-        short.block_table = [block for block in seq.block_table if block != HOLE]
-        gone = seq.block_table.count(HOLE) * self.keys.shape[2]
-        short.tokens, short.num_computed = seq.tokens[gone:], seq.num_computed - gone
-        return short
-
     def compute(self, work: Work, batch: paged.Batch | None = None) -> Tensor:
-        """Slots are counted without the holes, and positions with them."""
-        shorter = [(self.closed_up(seq), count) for seq, count in work]
-        batch = paged.Batch(shorter, self.keys.shape[2], self.keys.device)
+        """Slots are counted without the holes. Positions, for the rotation, count them too."""
+        block_size = self.keys.shape[2]
+        device = self.keys.device
+        shorter_work = [(without_holes(seq, block_size), count) for seq, count in work]
+        batch = paged.Batch(shorter_work, block_size, device)
         positions = [seq.num_computed + i for seq, count in work for i in range(count)]
-        batch.positions = kernels.int32(positions, self.keys.device)
-        return super().compute(shorter, batch)
+        batch.positions = kernels.int32(positions, device)
+        return super().compute(shorter_work, batch)
 
 
 def generate(run: Run, window: int, sinks: int) -> Iterator[Work]:
-    cache, pool = WindowCache(run), partial(WindowPool, window=window, sinks=sinks)
-    return paged.decode(paged.start(run, cache, WindowScheduler, pool), cache.compute)
+    cache = WindowCache(run)
+    pool_cls = partial(WindowPool, window=window, sinks=sinks)
+    scheduler = paged.start(run, cache, WindowScheduler, pool_cls)
+    return paged.decode(scheduler, cache.compute)
 
 
-def main(options: WindowOptions) -> int:
-    lesson = partial(generate, window=options.window_blocks, sinks=options.sink_blocks)
-    return driver.answer(prepare(options), lesson)
+def main(args: argparse.Namespace) -> int:
+    run = prepare(options_from(args))
+    return driver.answer(run, partial(generate, window=args.window_blocks, sinks=args.sink_blocks))

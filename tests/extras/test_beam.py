@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -32,7 +33,8 @@ def outside_beams(model, prompt, new, width, penalty=1.0, stops=()):
 
 def search(tiny, requests, width, penalty=1.0, blocks=64):
     run = prepare(Options(model=tiny, device="cpu", num_blocks=blocks), with_prompts=False)
-    run.requests, cache = requests, paged.KVCache(run)
+    run = replace(run, requests=requests)
+    cache = paged.KVCache(run)
     scheduler = paged.start(run, cache, partial(BeamScheduler, width=width, length_penalty=penalty))
     for _ in paged.decode(scheduler, cache.compute):
         check_books(scheduler)

@@ -186,7 +186,7 @@ def expected_answers(name, case):
     ],
 )
 def test_no_unfilled_slot_leak_stall_or_changed_answer(name, monkeypatch):
-    monkeypatch.setattr(speculate, "FREE_TOKENS", UNLIMITED)  # guess in large steps too
+    monkeypatch.setattr(speculate, "SMALL_STEP", UNLIMITED)  # guess in large steps too
     totals = Counter()
     for seed in SEEDS:
         print("seed", seed)  # pytest shows it after a failure

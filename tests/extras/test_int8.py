@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from support import outside_model, tokens
@@ -33,7 +35,8 @@ def test_kernel_equals_the_plain_form_and_is_near_float32(tiny, block_size):
     logits = []
     for kernel in ("cpu", "torch"):
         run = prepared(tiny, attention=kernel, num_blocks=20, block_size=block_size)
-        run.requests, cache = [Request(tokens(41), 1), Request(tokens(7), 1)], int8.Int8Cache(run)
+        run = replace(run, requests=[Request(tokens(41), 1), Request(tokens(7), 1)])
+        cache = int8.Int8Cache(run)
         cache.scales.fill_(torch.nan)
         logits.append(cache.compute(paged.start(run, cache).schedule()))
     torch.testing.assert_close(*logits, atol=5e-3, rtol=0)

@@ -21,7 +21,7 @@ def half_right(monkeypatch):
             text = next((text for text in texts if text[: len(so_far)] == so_far), [])
             guesses = text[len(so_far) :][:most]
             spoiled = random.Random(len(so_far)).randrange(6)
-            return speculate.LONGEST, [t + (i == spoiled) for i, t in enumerate(guesses)]
+            return speculate.LONGEST_MATCH, [t + (i == spoiled) for i, t in enumerate(guesses)]
 
         monkeypatch.setattr(speculate, "look_up", look_up)
 
@@ -59,7 +59,7 @@ def test_samples_and_stop_strings_are_the_paged_scripts(decode, half_right, stop
 
 def test_a_guess_preempts_nobody_and_is_never_offered(monkeypatch):
     """The model always says 0 and the guesses are all 1, so no cached block may hold a 1."""
-    monkeypatch.setattr(speculate, "look_up", lambda _, most: (speculate.LONGEST, [1] * most))
+    monkeypatch.setattr(speculate, "look_up", lambda _, most: (speculate.LONGEST_MATCH, [1] * most))
     histories = []
     for draft in 0, 9:
         blocks = paged.BlockManager(9, 2)
