@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any
 
 from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -88,10 +86,10 @@ class SamplingParams:
             limits.check_between("logit_bias", bias, -100, 100)
 
 
-def _as_tuple(value: T | Iterable[T] | None) -> tuple[T, ...]:
+def _as_tuple(value: object) -> tuple[Any, ...]:
     """A field that takes nothing, one value or several."""
     if value is None:
         return ()
     if isinstance(value, Iterable) and not isinstance(value, str):
         return tuple(value)
-    return (value,)  # type: ignore[return-value]
+    return (value,)

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import runpy
 import shlex
 import signal
 import subprocess
@@ -20,7 +21,6 @@ from support import (
     command,
     greedy,
     outside_model,
-    process,
     tokens,
 )
 from support.server import CHAT, GREEDY, HELLO, TEXT, reply_on, script_of, text_on, until
@@ -483,9 +483,12 @@ def test_the_printed_request_works_and_ctrl_c_ends_a_stream_cleanly(tiny):
 
 
 @pytest.mark.slow
-def test_the_benchmark_and_a_short_soak(tiny):
-    sizes = ["--requests", 3, "--rounds", 1, "--visits", 64]
-    lines = process("-m", "benchmarks.serve", "--model", tiny, *sizes).out.splitlines()
+def test_the_benchmark_and_a_short_soak(tiny, monkeypatch, capsys):
+    sizes = ["--requests", "3", "--rounds", "1", "--visits", "64"]
+    monkeypatch.setattr(sys, "argv", ["benchmarks.serve", "--model", tiny, *sizes])
+    monkeypatch.chdir(ROOT)
+    runpy.run_module("benchmarks.serve", run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
     assert any("serve" in line and line.endswith("| 3 of 3 |") for line in lines)
     total, answered, abandoned, refused, wrong, _, left, held, _ = (
         lines[-1].strip("| ").split(" | ")
