@@ -1,260 +1,200 @@
-"""One reader for prompts and traces: a file's JSON values, table rows or lines of text.
+"""From one record to a prompt: which field holds it, and what the field's shape means."""
 
-It takes files as editors, shells and spreadsheets save them, gzipped or not.
-"""
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
 
-import csv
-import gzip
-import io
-import json
-import math
-import re
-import sys
-import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache
-from itertools import accumulate, islice
-from pathlib import PurePath
-from typing import Any, TextIO
-
-from charset_normalizer import from_bytes
-
-from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
-from paged_llama.base.limits import MAX_NESTING, MAX_RECORD_BYTES, MAX_RECORD_ITEMS
-from paged_llama.base.terminal import note
+from paged_llama.prompts import chats
+from paged_llama.prompts.chats import Message, text_of
+from paged_llama.prompts.fields import Fields, field_name, fields_of, is_empty, trim, wrong_value
+from paged_llama.prompts.json_values import JSON_OPENING
 
-_CHUNK = 65_536
-_SPACE = "[ \t\n\ufeff]*"  # files joined with `cat` keep their byte-order marks
-_ARRAY_GAP, _LINE_GAP = re.compile(rf"{_SPACE}([\[,]?){_SPACE}"), re.compile(_SPACE)
-# Digits, perhaps in groups of three, then perhaps a fraction of nothing but zeros.
-_WHOLE = re.compile(
-    r"\+?(?P<digits>\d{1,12}|[1-9]\d{0,2}(?P<mark>[,.'’\s])\d{3}(?:(?P=mark)\d{3}){0,2})(?:[.,]0+)?"
-)
-SMALL_FILE_BYTES = 4_000_000  # below this, checking a file to its end costs little
-_USUAL = ["utf_8", "utf_16", "utf_32", "cp1252"]
-_WIDE = ["utf_16", "utf_32", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-Records = Iterator[tuple[int, Any]]  # each record, after the line that it starts on
+# The prompt is under the first of these three ranks of fields that a record has.
+REQUEST_FIELDS = ("prompt_token_ids", "messages", "conversations", "prompt")  # most exact first
+DATA_SET_FIELDS = ("conversation", "turns", "instruction", "question", "problem", "query")
+GENERIC_FIELDS = ("input", "inputs", "text")
+PROMPT_FIELDS = (*REQUEST_FIELDS, *DATA_SET_FIELDS, *GENERIC_FIELDS)
+
+LIST_FIELDS = ("prompt_token_ids", "messages", "conversations")
+TURN_FIELDS = ("conversation", "turns")  # usually lists too, but they may be plain text
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+SYSTEM_FIELDS = ("system", "system_prompt")
+APPENDED_FIELDS = ("input", "context")  # what an instruction or a question is about
+# These often hold a part of the task too, but data sets do not agree on how to join it.
+PASSAGE_FIELDS = ("body", "passage", "paragraph", "story", "article", "document")
+CHOICE_FIELDS = ("choices", "options")
 
 
-@contextmanager
-def open_records(
-    path: str, names: list[str], table: bool = False, columns: tuple[str, ...] = ()
-) -> Iterator[tuple[str, Records, bool, str]]:
-    """A file's name in messages, its records, whether it is small, and a table's delimiter.
+@dataclass(frozen=True)
+class Prompt:
+    """A chat to go through the chat template, or token ids to be used as they stand."""
 
-    `names` mark a header. `table` rules out plain text; `columns` stand in for a missing header.
+    messages: tuple[Message, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    max_tokens: int | None = None
+    template_kwargs: Mapping[str, object] | None = None  # variables for the chat template
+
+
+def parse_record(record: object, field: str | None = None) -> Prompt | None:
+    """The prompt in a record, or None if it is empty or has no turn from the user.
+
+    `field` is the user's choice of the field that holds the prompt.
     """
-    name = "standard input" if path == "-" else path
-    suffix = PurePath(path.lower().removesuffix(".gz")).suffix
-    table, is_json = table or suffix in (".csv", ".tsv"), suffix in (".json", ".jsonl", ".ndjson")
-    with open_text(path, name) as (file, start, small):
-        header = None if is_json else _find_header(start, names, table, bool(columns))
-        if is_json or (not header and _looks_like_json(start, suffix, names)):
-            yield name, _json(file, name, start.lstrip().startswith("[")), small, ""
-        elif header or table:
-            hint = int(start.lower().startswith("sep="))  # Excel's
-            skip, delimiter = header or (hint, next((d for d in ";\t|" if d in start), ","))
-            if skip > hint and not columns:
-                note(f"{name}: line {skip + 1} is the header, so what stands above it is skipped")
-            given = () if header or re.match(r'(?i)"?(?!sep=)[a-z]', start) else columns
-            yield name, _rows(file, name, skip, delimiter, names, given), small, delimiter
-        else:
-            lines = (trim(line.removesuffix("\n")) for line in _lines(file, name))
-            yield name, ((n, text) for n, text in enumerate(lines, 1) if text), small, ""
+    if is_empty(record):
+        return None
+    fields = request_fields(record)
+    key = choose_field(fields, field)
+    max_tokens = _token_limit(fields)
+    value = fields[key]
+    if is_empty(value):
+        return None
+
+    if not isinstance(value, list | tuple):
+        if key in LIST_FIELDS or (key in TURN_FIELDS and JSON_OPENING.match(str(value))):
+            raise wrong_value(f"{key} must be a list", value)
+        messages = [_user(text_of(value) if field else _whole_task(fields, key))]
+    elif key == "prompt_token_ids" or isinstance(value[0], Integral):
+        token_ids = tuple(_integer(token, "a token id", least=0) for token in value)
+        return Prompt(token_ids=token_ids, max_tokens=max_tokens)
+    else:
+        messages = _chat(key, value)
+
+    if not messages or not trim(messages[-1]["content"]):
+        return None
+    if key != "conversations":  # ShareGPT's prompt is its first question and nothing else
+        messages = _with_system_message(messages, fields)
+    return Prompt(tuple(messages), max_tokens=max_tokens, template_kwargs=_template_kwargs(fields))
 
 
-@contextmanager
-def open_text(path: str, name: str) -> Iterator[tuple[TextIO, str, bool]]:
-    """The file ("-" is standard input), a preview of its start, and whether it is small."""
-    if path == "-" and sys.stdin is None:
-        raise BadInput(f"{name} is closed; pipe the text in, or name a file")
-    try:
-        with ExitStack() as stack:
-            source: Any = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-            file = io.BufferedReader(source, SMALL_FILE_BYTES)  # so that a pipe can be peeked at
-            stack.callback(file.detach)  # or standard input would be closed with it
-            if file.peek().startswith(b"\x1f\x8b"):
-                source = gzip.open(file)  # noqa: SIM115
-                file = io.BufferedReader(source, SMALL_FILE_BYTES)
-            head = file.peek()
-            text = io.TextIOWrapper(file, _encoding(head, name))
-            stack.callback(text.detach)
-            start = io.TextIOWrapper(io.BytesIO(head), text.encoding, "ignore").read(65_536)
-            if start.startswith("version https://git-lfs"):
-                raise BadInput(f"{name} is a Git LFS pointer; fetch the file with `git lfs pull`")
-            yield text, start.lstrip("\ufeff"), len(head) < SMALL_FILE_BYTES
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{name} is not {error.encoding} throughout; save it as UTF-8") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise BadInput(f"{name} is a damaged or cut-off gzip file; get a whole copy") from None
-    except OSError as error:
-        raise BadInput(f"cannot read {name}: {error.strerror or error}; check the path") from None
+def request_fields(record: object) -> Fields:
+    """A record's fields, with those of the request that a batch file wraps in it."""
+    if isinstance(record, str):
+        return {"prompt": record}
+    if not isinstance(record, Mapping):
+        raise wrong_value('a record must be a string or an object such as {"prompt": "Hi"}', record)
+    fields = fields_of(record)
+    return fields_of(fields.get("body", fields.get("params"))) | fields
 
 
-def trim(text: str) -> str:
-    """An over-long run of spaces is no slip: it goes on, to be refused as too long."""
-    return text if len(text) > limits.MAX_PROMPT_CHARS else text.strip()
+def choose_field(fields: Fields, wanted: str | None) -> str:
+    """The name of the field that holds the prompt."""
+    if wanted:
+        if field_name(wanted) not in fields:
+            raise _ask_for_field(f"no {wanted} under the fields {str(list(fields))[:300]}")
+        return field_name(wanted)
+    for rank in (REQUEST_FIELDS, DATA_SET_FIELDS, GENERIC_FIELDS):
+        if rank is GENERIC_FIELDS:
+            _refuse_lone_turn(fields)
+        present = [key for key in rank if key in fields]
+        filled = [key for key in present if not is_empty(fields[key])]
+        if len(filled) > 1 and rank is not REQUEST_FIELDS:
+            raise _ask_for_field(f"{' or '.join(filled)} could be the prompt")
+        if present:
+            return filled[0] if filled else present[0]
+    raise _ask_for_field(f"no prompt under the fields {str(list(fields))[:300]}")
 
 
-def _encoding(head: bytes, name: str) -> str:
-    if len(head) == SMALL_FILE_BYTES:  # end it between two characters, in any of the encodings
-        head = head[: next((n for n in range(len(head), 0, -4) if head[n - 2 : n].isascii()), 0)]
-    # Almost any bytes are valid UTF-16, so without its mark it needs the zero bytes of ASCII.
-    allowed = _WIDE if head.count(0) > len(head) / 8 else _USUAL
-    # A prompt may look as messy as it likes, and valid UTF-8 is always UTF-8.
-    found = from_bytes(head, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False)
-    match = next((match for match in found if match.encoding == "utf_8"), found.best())
-    if match is None or "\0" in str(match):
-        raise BadInput(f"{name} is not text; unpack it, or export it as CSV or JSON in UTF-8")
-    if match.encoding == "cp1252":
-        note(f"{name} is not UTF-8 and is read as Windows-1252; if that is wrong, save it as UTF-8")
-    return match.encoding
+def _ask_for_field(cause: str) -> BadInput:
+    return BadInput(f"{cause}; choose one with --prompt-field", field="prompt_field")
 
 
-@lru_cache(1024)
-def field_name(key: str) -> str:
-    """'Prompt Tokens' and 'prompt-tokens' both name the field prompt_tokens."""
-    return "_".join(re.findall(r"\w+", key.lower()))
+def _refuse_lone_turn(fields: Fields) -> None:
+    """A chat that was saved with one turn a record would have its answers sent as prompts."""
+    for key in ("role", "from", "speaker"):
+        role = chats.ROLES.get(field_name(str(fields.get(key))))
+        if role in ("system", "assistant"):
+            raise BadInput(
+                f"this is the {role}'s turn of a chat, not a prompt; write the chat as one JSON "
+                'record, {"messages": [...]}, or keep only the user\'s turns'
+            )
 
 
-def whole_number(text: str, delimiter: str) -> int | None:
-    """The number in a cell, unless it has a fraction or can be read in two ways."""
-    scientific = re.fullmatch(r"\d([.,]\d{1,20})?[eE]\+?0?\d", text)  # from NumPy's savetxt
-    if scientific and (value := float(text.replace(",", "."))).is_integer():
-        return int(value)
-    # Spreadsheets separate cells with semicolons where the comma is their decimal mark.
-    thousands = {",": ",", ";": "."}.get(delimiter)
-    ambiguous = re.fullmatch(r"\d{1,3}[.,]\d{3}", text) and text[-4] != thousands
-    match = None if ambiguous else _WHOLE.fullmatch(text)
-    return int(re.sub(r"\D", "", match["digits"])) if match else None
+def _chat(key: str, items: Sequence[object]) -> list[Message]:
+    if key in ("conversations", "conversation"):  # ShareGPT, LMSYS
+        return chats.first_user_turn(items)
+    if key == "messages" or chats.is_turn(items[0]):  # OpenAI
+        return chats.up_to_last_user_turn(items)
+    if key == "turns":  # MT-Bench has strings, and Arena-Hard has objects
+        return [_user(text_of(fields_of(items[0]).get("content", items[0])))]
+    return [_user(text_of(list(items)))]  # OpenAI's parts of a text
 
 
-def _lines(file: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_BYTES + 1), ""), 1):
-        if len(line) > MAX_RECORD_BYTES:
-            raise BadInput(f"{name}, line {number}: longer than {MAX_RECORD_BYTES:,} characters")
-        yield line.lstrip("\ufeff")
+def _whole_task(fields: Fields, key: str) -> str:
+    """The text under `key`, joined with the other fields that are known to be part of it."""
+    task = "\n\n".join(part for part in _parts_of_task(fields, key) if trim(part))
+    if trim(task):
+        _refuse_half_a_task(fields, key, task)
+    return task
 
 
-def _find_header(start: str, names: list[str], table: bool, trace: bool) -> tuple[int, str] | None:
-    """How many lines stand above a table's header, and its delimiter."""
-    lines = [] if re.match(r'\s*[\[{]\s*["{]', start) else start.split("\n")
-    for number, line in enumerate(lines[: 100 if table else 5]):
-        # A lone column gets a delimiter that no text has, so that its commas stay text.
-        delimiter = max("\x1f,;\t" + "|" * table, key=line.count)
-        row, *below = csv.reader(lines[number:][:50], delimiter=delimiter, skipinitialspace=True)
-        known = [cell for cell in row if field_name(cell) in names]
-        above = [re.findall(f"[^{delimiter}]+", text) for text in lines[:number] if text[:1] != "#"]
-        wider = all(len(title) < max(len(row), 2) for title in above)
-        even = {len(cells) for cells in below if cells} == {len(row)}
-        if table:
-            found = len(known) >= 2 if trace else bool(known) and wider
-        elif known:  # it could be a sentence with the word "text" between two commas
-            labels = all(re.fullmatch(r"([\w#/-]+(:? [\w()]+){0,2})?", c.strip()) for c in row)
-            placed = wider if len(row) > 1 else not any(above)
-            found = labels and placed and (even or ", " not in line)
-        else:  # names that only --prompt-field can choose from
-            exported = re.search(rf'{delimiter}"|\n\d+{delimiter}', start)  # quoted cells, or ids
-            bare = re.fullmatch(r"[a-z_]+([,;\t][a-z_\d]+)+", line.lower() if exported else line)
-            found = bool(bare) and even and not any(above) and " " in start
-        if found:
-            return number, delimiter
+def _parts_of_task(fields: Fields, key: str) -> list[str]:
+    parts = [text_of(fields[key])]
+    if key == "prompt":
+        return parts
+    if key == "question" and isinstance(fields.get("body"), str):  # SVAMP
+        parts.insert(0, text_of(fields["body"]))
+    for name in APPENDED_FIELDS:  # Alpaca, Dolly
+        if name != key:
+            parts.append(text_of(fields.get(name)))
+    instances = fields.get("instances")
+    if isinstance(instances, list) and instances:  # Self-Instruct
+        parts.append(text_of(fields_of(instances[0]).get("input", instances[0])))
+    return parts
+
+
+def _refuse_half_a_task(fields: Fields, key: str, task: str) -> None:
+    """Refuse a record if a passage, or the choices of a question, would be left out of it."""
+    passages = [*APPENDED_FIELDS, *PASSAGE_FIELDS]
+    if key in ("question", "query"):
+        passages.append("text")
+    left_out = []
+    for name in passages:
+        passage = fields.get(name)
+        if isinstance(passage, str) and text_of(passage).strip() not in task:
+            left_out.append(name)
+    if key != "prompt":  # beside a request's prompt, these hold its settings or its answers
+        left_out += [name for name in CHOICE_FIELDS if not is_empty(fields.get(name))]
+    if left_out:
+        ways = f"join them in one field, or send {key} alone with --prompt-field {key}"
+        raise BadInput(f"{left_out[0]} may be a part of the prompt beside {key}; {ways}")
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _with_system_message(messages: list[Message], fields: Fields) -> list[Message]:
+    if messages[0]["role"] == "system":
+        return messages
+    for key in SYSTEM_FIELDS:
+        if fields.get(key):
+            return [{"role": "system", "content": text_of(fields[key])}, *messages]
+    return messages
+
+
+def _token_limit(fields: Fields) -> int | None:
+    for key in LIMIT_FIELDS:
+        if fields.get(key) is not None:
+            return _integer(fields[key], key, least=1)
     return None
 
 
-def _rows(
-    file: TextIO, name: str, skip: int, delimiter: str, names: list[str], given: tuple[str, ...]
-) -> Records:
-    csv.field_size_limit(MAX_RECORD_BYTES)
-    lines, line = islice(_lines(file, name), skip, None), skip + 1
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        header = list(given) or next(filter(any, reader), [])
-        keys, line = [field_name(cell) for cell in header], skip + reader.line_num + 1
-        if twice := [key for key in names if keys.count(key) > 1]:
-            raise BadInput(f"{name} has two columns named {twice[0]}; remove one")
-        for row in reader:
-            text, spare = "".join(row).strip(), len(keys) - len(row)
-            # A prompt may open with a Markdown heading, and "# 7" may label a row of a trace.
-            comment = text[:2] == "# " and (spare > 0 or "prompt_tokens" in names)
-            if text and row != header and not (comment and not any(map(str.isdigit, row))):
-                if spare < 0 and "".join(row[spare:]).strip():  # an unquoted comma shifts cells
-                    raise csv.Error(f"expected {len(keys)} cells, found {len(row)}")
-                yield line, dict(zip(keys, row + [""] * spare, strict=False))
-            line = skip + reader.line_num + 1
-    except csv.Error as error:
-        raise BadInput(f"{name}, line {line}: {error}; check the row and its quotes") from None
+def _template_kwargs(fields: Fields) -> dict[str, object] | None:
+    """vLLM's `chat_template_kwargs`, and Qwen's switch, which some clients put beside it."""
+    given = fields.get("chat_template_kwargs")
+    if not isinstance(given, Mapping | None):
+        raise wrong_value("chat_template_kwargs must be an object", given)
+    kwargs = dict(given or {})
+    if fields.get("enable_thinking") is not None:
+        kwargs.setdefault("enable_thinking", fields["enable_thinking"])
+    # A template would take the text "false" for true.
+    if not isinstance(kwargs.get("enable_thinking"), bool | None):
+        raise wrong_value("enable_thinking must be true or false", kwargs["enable_thinking"])
+    return kwargs or None
 
 
-def _looks_like_json(start: str, suffix: str, names: list[str]) -> bool:
-    """Judge by shape and not by parsing, so that damaged JSON counts as JSON."""
-    lines = [re.sub(r"\\.", "_", line.strip()) for line in start.split("\n") if line.strip()]
-    request = r"""["'](prompt|prompt_token_ids|messages|conversations|from|role)["']\s*:"""
-    key = re.compile(rf'(?i){request}|^\{{(?=.*\}},?$).*"({"|".join(names)})"\s*:')
-    # Any line can give it away, since the damage may be at the top.
-    if any(line in ("[", "]") or (line[0] in '[{"' and key.search(line)) for line in lines):
-        return True
-    if not lines or (suffix != ".txt" and key.search(lines[0])):
-        return bool(lines)
-    quotes = lines[0].count('"')
-    if lines[0][0] == '"':
-        whole = any(re.fullmatch(r'"[^"]*"[,\]]?', line) for line in lines)
-        return all(line[0] == '"' for line in lines) and (whole or quotes == 1)
-    words_after = re.search(r'[\]}][\s:,.?-]+\w[^"\[\]{}]*$', lines[0][-1000:])
-    if suffix == ".txt" and words_after and quotes % 2 == 0:  # as in `{"a": 1} means what?`
-        return False
-    opening = r"""\[[\s,]*(["'“{\[\]]|/[/*]|null|[-\d\s,\]]*$)|\{\s*(["'“}]|/[/*]|\w+\s*:|$)"""
-    return bool(re.match(opening, start.lstrip()))
-
-
-def _json(file: TextIO, name: str, array: bool) -> Records:
-    """The array's elements, or else the top-level values, from a window that slides along."""
-    text, at, line, decode = "", 0, 1, json.JSONDecoder().raw_decode
-    mark, ending = ("[", "[]") if array else ("", "")  # due before a record, or at the end
-    while True:
-        gap: Any = (_ARRAY_GAP if array else _LINE_GAP).match(text, at)
-        first = line + gap[0].count("\n")
-        try:
-            if not (gap[1] == mark if array else mark in gap[0]):
-                raise json.JSONDecodeError("More follows the record", text, gap.end())
-            record, end = decode(text, gap.end())
-        except json.JSONDecodeError as error:
-            rest, cut = text[at:], error.msg.startswith("Unterminated") or error.pos == len(text)
-            done = "".join(rest.replace("\ufeff", "").split(maxsplit=2)) == ending
-            if cut or done or len(text) - error.pos < 16:  # the window may have cut it
-                check_limits(rest, f"{name}, line {first}")
-                if more := file.read(max(_CHUNK, min(len(rest), MAX_RECORD_BYTES - len(rest)))):
-                    text, at = rest + more, 0  # doubled, so that all tries cost twice the last
-                    continue
-            if done:
-                return
-            fault = f"{error.msg.removesuffix(' at')} near {text[error.pos :][:30]!r}"
-            raise BadInput(
-                f"{name}, line {line + text.count(chr(10), at, error.pos)}: not valid JSON "
-                f"({'it is cut off' if cut else fault}); if it is plain text, name it .txt or "
-                "write its prompts as JSON strings"
-            ) from None
-        except (ValueError, RecursionError):  # Python's own limits on digits and on depth
-            check_limits(text[at:], f"{name}, line {first}")
-            raise BadInput(f"{name}, line {first}: a number has thousands of digits") from None
-        check_limits(text[gap.end() : end], f"{name}, line {first}")
-        yield first, record
-        at, line = end, line + text.count("\n", at, end)
-        mark, ending = (",", "]") if array else ("\n", "")
-
-
-def check_limits(record: str, where: str, containers: int = MAX_RECORD_ITEMS) -> None:
-    """Refuse JSON that would be too costly to parse, without parsing it."""
-    if len(record) > MAX_RECORD_BYTES:
-        raise BadInput(f"{where}: longer than {MAX_RECORD_BYTES:,} characters")
-    if len(record) > MAX_RECORD_ITEMS or record.count("[") + record.count("{") > MAX_NESTING:
-        unquoted = "".join(record.replace("\\\\", "").replace('\\"', "").split('"')[::2])
-        if sum(map(unquoted.count, ",:")) >= MAX_RECORD_ITEMS:
-            raise BadInput(f"{where}: more than {MAX_RECORD_ITEMS:,} keys and values")
-        if sum(map(unquoted.count, "]}")) > containers:
-            raise BadInput(f"{where}: more than {containers:,} lists and objects")
-        depths = accumulate(1 if m[0] in "[{" else -1 for m in re.finditer(r"[][{}]", unquoted))
-        if any(depth > MAX_NESTING for depth in depths):
-            raise BadInput(f"{where}: nested more than {MAX_NESTING} deep")
+def _integer(value: object, what: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise wrong_value(f"{what} must be an integer of at least {least}", value)
+    return int(value)

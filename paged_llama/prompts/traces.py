@@ -2,44 +2,54 @@
 
 import heapq
 import random
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from datetime import datetime, timezone
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
-from paged_llama.base.limits import MAX_SEQUENCES
 from paged_llama.base.terminal import note
-from paged_llama.prompts.records import field_name, open_records, whole_number
+from paged_llama.base.units import counted
+from paged_llama.prompts import totals
+from paged_llama.prompts.fields import Fields, Record, fields_of, whole_number, wrong_value
+from paged_llama.prompts.formats import Expected, Source, open_records
+from paged_llama.prompts.times import TIME_UNITS, Time, read_time
+
+__all__ = ["TIME_UNITS", "Arrival", "poisson", "read_lengths", "read_trace"]
 
 SHAREGPT = Path(__file__).parents[1] / "data" / "sharegpt-lengths.csv"
 COLUMNS = ("prompt_tokens", "output_tokens")
-_NAMES = [
+PROMPT_LENGTH_FIELDS, ANSWER_LENGTH_FIELDS = zip(
     COLUMNS,
     ("prompt_len", "output_len"),  # vLLM
     ("contexttokens", "generatedtokens"),  # Azure
     ("context_tokens", "generated_tokens"),
     ("request_tokens", "response_tokens"),  # BurstGPT
     ("input_length", "output_length"),  # Mooncake
-    ("input_tokens", "completion_tokens"),
-]
-TIME_UNITS = {
-    "seconds": 1.0,
-    "milliseconds": 1e-3,
-    "microseconds": 1e-6,
-    "nanoseconds": 1e-9,
-    "days": 86_400.0,
-}
-_DAYS = 36_526, 54_789  # how a spreadsheet numbers the first days of 2000 and of 2050
+    ("input_tokens", "completion_tokens"),  # the logs of APIs
+    strict=True,
+)
+LENGTH_FIELDS = PROMPT_LENGTH_FIELDS + ANSWER_LENGTH_FIELDS
 
 
 class Arrival(NamedTuple):
+    prompt: int  # tokens
+    answer: int  # tokens
+    seconds: float | None  # since the earliest request
+
+
+class _Request(NamedTuple):
+    line: int
+    fields: Fields
     prompt: int
     answer: int
-    seconds: float | None  # since the first request
+
+
+def poisson(count: int, rate: float, seed: int) -> list[float]:
+    """Arrival times. One seed gives the same pattern at every rate, only faster or slower."""
+    stream = random.Random(seed)
+    return list(accumulate(stream.expovariate(rate) for _ in range(count)))
 
 
 def read_lengths(path: str | None = None) -> list[tuple[int, int]]:
@@ -56,77 +66,108 @@ def read_trace(
 ) -> list[Arrival]:
     """A trace's requests in the file's order, or `sample` of them if it is too long to use whole.
 
-    Pass `with_times` if the times matter, since a random sample would thin out the bursts.
+    Times are read only `with_times`. `time_unit`, a key of TIME_UNITS, is for those that are
+    plain numbers.
     """
-    path, names = str(SHAREGPT) if path is None else path, list(chain(*_NAMES))
-    with open_records(path, names, table=True, columns=COLUMNS) as (name, records, _, delimiter):
-        rows = _sample(records, name, sample, with_times)
-    requests = []
-    for line, record in rows:
-        items = record.items() if isinstance(record, dict) else ()
-        row = {field_name(key): str(value).strip() for key, value in items}
-        try:
-            if next(iter(row.values()), "").lower() in ("total", "sum"):
-                raise ValueError("a row of totals is not a request; remove it")
-            prompt, answer = (_length(row, keys, delimiter) for keys in zip(*_NAMES, strict=True))
-            requests.append(Arrival(prompt, answer, _seconds(row, delimiter, with_times)))
-        except ValueError as error:
-            raise BadInput(f"{name}, line {line}: {error}") from None
+    expected = Expected(LENGTH_FIELDS, may_be_text=False, default_columns=COLUMNS)
+    with open_records(str(SHAREGPT) if path is None else path, expected) as source:
+        records = _whole_or_sample(source, sample, with_times)
+    requests = [_parse(record, source) for record in records if not _is_comment(record)]
+    if source.delimiter:
+        _refuse_totals(requests, source)
+    requests = _without_failed(requests, source.file.name)
+    if not with_times:
+        return [Arrival(request.prompt, request.answer, None) for request in requests]
+    times = zip(requests, _seconds_since_earliest(requests, source, time_unit), strict=True)
+    return [Arrival(request.prompt, request.answer, seconds) for request, seconds in times]
+
+
+def _whole_or_sample(source: Source, size: int, with_times: bool) -> list[Record]:
+    most = limits.MAX_SEQUENCES
+    name = source.file.name
+    head = list(islice(source.records, most + 1))
+    if len(head) <= most:
+        return head
+    if with_times:  # a random sample would lower the arrival rate and thin out the bursts
+        note(f"{name} has over {most:,} rows: using the first {size:,}, with their times")
+        return head[:size]
+    chosen, total = _random_sample(chain(head, source.records), size)
+    note(f"{name} has {total:,} rows: using a random sample of {size:,}, the same each time")
+    return chosen
+
+
+def _random_sample(records: Iterator[Record], size: int) -> tuple[list[Record], int]:
+    """`size` of the records in their order, and how many there were. Only the sample is kept."""
+    draw = random.Random(0).random
+    positions = count()
+    numbered = ((next(positions), record) for record in records)
+    chosen = heapq.nsmallest(size, numbered, key=lambda _: draw())
+    return [record for _, record in sorted(chosen)], next(positions)
+
+
+def _is_comment(record: Record) -> bool:
+    """Whether a row begins with "# " and has no number, so that it cannot be a request."""
+    if not isinstance(record.value, dict) or not record.value:
+        return False
+    cells = [str(cell).strip() for cell in record.value.values()]
+    return cells[0].startswith("# ") and not any(cell.isdigit() for cell in cells)
+
+
+def _parse(record: Record, source: Source) -> _Request:
+    fields = fields_of(record.value)
+    try:
+        prompt = _length(fields, PROMPT_LENGTH_FIELDS, source.delimiter)
+        answer = _length(fields, ANSWER_LENGTH_FIELDS, source.delimiter)
+    except BadInput as error:
+        raise source.file.error(record.line, error) from None
+    return _Request(record.line, fields, prompt, answer)
+
+
+def _length(fields: Fields, keys: Sequence[str], delimiter: str | None) -> int:
+    for key in keys:
+        if key in fields:
+            text = str(fields[key]).strip()
+            length = whole_number(text, delimiter)
+            if length is None:
+                raise wrong_value(f"{key} must be a whole number, such as 1500", text)
+            return length
+    raise BadInput(f"none of the fields {str(list(fields))[:300]} is {', '.join(keys)}")
+
+
+def _refuse_totals(requests: list[_Request], source: Source) -> None:
+    rows = []
+    for request in requests:
+        label = totals.label_of(request.fields, LENGTH_FIELDS)
+        rows.append(totals.Row(request.line, label, (request.prompt, request.answer)))
+    row = totals.find_totals(rows)
+    if row:
+        advice = "remove it, or if it is a request, number the rows in a first column"
+        raise source.file.error(row.line, f"this looks like a row of totals; {advice}")
+
+
+def _without_failed(requests: list[_Request], name: str) -> list[_Request]:
+    """Traces record a failed request with a length of 0."""
     served = [request for request in requests if request.prompt and request.answer]
     if not served:
         raise BadInput(f"{name} has no rows with {' and '.join(COLUMNS)} of at least 1")
-    if failed := len(requests) - len(served):
-        note(f"{name}: skipped {failed:,} failed request{'s' * (failed > 1)} with a length of 0")
-    times: list[Any] = [request.seconds for request in served]
-    first = None if None in times else min(times)
-    if with_times and first is not None and "input_length" in row:
-        note(f"{name}: its times are read as milliseconds, as in Mooncake's traces")
-    dated = first and _DAYS[0] <= first <= max(times) < _DAYS[1] and any(t % 1 for t in times)
-    if with_times and delimiter and dated:
-        ways = "save them as dates such as 2024-02-01 09:00:00, or as seconds from 0"
-        raise BadInput(f"{name}: times such as {first} may be a spreadsheet's days; {ways}")
-    since = [None if first is None else round(time - first, 6) for time in times]
-    return [r._replace(seconds=seconds) for r, seconds in zip(served, since, strict=True)]
+    failed = len(requests) - len(served)
+    if failed:
+        note(f"{name}: skipped {counted(failed, 'failed request')} with a length of 0")
+    return served
 
 
-def _sample(rows: Iterator[Any], name: str, size: int, with_times: bool) -> list[Any]:
-    head = list(islice(rows, MAX_SEQUENCES + 1))
-    if len(head) <= MAX_SEQUENCES:
-        return head
-    if with_times:
-        note(f"{name} has over {MAX_SEQUENCES:,} rows: using the first {size:,}, with their times")
-        return head[:size]
-    draw, total = random.Random(0).random, count()
-    chosen = heapq.nsmallest(size, ((draw(), next(total), row) for row in chain(head, rows)))
-    note(f"{name} has {next(total):,} rows: using a random sample of {size:,}, the same each time")
-    return [row for _, _, row in sorted(chosen, key=lambda drawn: drawn[1])]
-
-
-def _length(row: dict[str, str], keys: tuple[str, ...], delimiter: str) -> int:
-    """The number under one of `keys`, unless it has a fraction or can be read in two ways."""
-    if (key := next((key for key in keys if key in row), None)) is None:
-        raise ValueError(f"none of the fields {str(list(row))[:300]} is {', '.join(keys)}")
-    if (length := whole_number(row[key], delimiter)) is None:
-        raise ValueError(f"{key} must be a whole number, such as 1500, not {row[key][:40]!r}")
-    return length
-
-
-def _seconds(row: dict[str, str], delimiter: str, needed: bool) -> float | None:
-    cell = row.get("timestamp", row.get("arrival_time"))
-    text = (cell or "").replace(",", ".") if delimiter == ";" else cell or ""
-    if re.fullmatch(r"\d{1,14}(\.\d+)?([eE][-+][01]\d)?", text):
-        return float(text) / (1000 if "input_length" in row or float(text) > 1e11 else 1)
-    # Python 3.10 takes neither a Z nor Azure's seven decimals.
-    text = re.sub(r"(?<=\.)\d+", lambda digits: digits[0].ljust(6, "0")[:6], text)
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(text.replace("Z", "+00:00").replace("/", "-"))
-        return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
-    if needed and cell is not None:
-        raise ValueError(f"a time must be like 2.5 or 2024-02-01 09:00:00, not {cell[:40]!r}")
-    return None
-
-
-def poisson(count: int, rate: float, seed: int) -> list[float]:
-    """Arrival times. One seed gives the same pattern at every rate, only faster or slower."""
-    stream = random.Random(seed)
-    return list(accumulate(stream.expovariate(rate) for _ in range(count)))
+def _seconds_since_earliest(
+    requests: list[_Request], source: Source, unit: str | None
+) -> list[float]:
+    times: list[Time] = []
+    for request in requests:
+        try:
+            time = read_time(request.fields, source.delimiter, unit)
+        except BadInput as error:
+            raise source.file.error(request.line, error) from None
+        if times and time.kind != times[0].kind:
+            cause = f"this time is {time.kind}, and the first is {times[0].kind}"
+            raise source.file.error(request.line, f"{cause}; write them all alike")
+        times.append(time)
+    earliest = min(time.seconds for time in times)
+    return [round(time.seconds - earliest, 6) for time in times]

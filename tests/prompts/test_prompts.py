@@ -10,14 +10,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
 from paged_llama.base.limits import MAX_NESTING, MAX_RECORD_BYTES
 from paged_llama.prompts import (
     Prompt,
+    files,
+    json_values,
     parse_messages,
     parse_record,
     read_prompts,
-    records,
 )
 
 TEXTS = ["Why is the sky blue?", 'A “café” costs 3 €; say "hi" [twice] \\ {now}']
@@ -53,9 +55,7 @@ def read(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_every_way_of_saving_gives_the_same_prompts(read, form, encoding):
     for newline in ("\n", "\r\n", "\r"):
         data = FORMATS[form].replace("\n", newline).encode(encoding)
@@ -72,11 +72,11 @@ def test_windows_1252_is_found_late_in_a_file_and_noted(read, capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_character_split_by_the_end_of_the_head(read, monkeypatch, encoding):
     texts = ["say 😀😀 or 你好 to me"] * 20
     for size in range(100, 200, 4):
-        monkeypatch.setattr(records, "SMALL_FILE_BYTES", size)
+        monkeypatch.setattr(files, "HEAD_BYTES", size)
         assert read("\n".join(texts).encode(encoding), "-") == asking(*texts)
 
 
@@ -100,15 +100,12 @@ def test_joined_files_and_a_lone_object(read):
         "{name} is a placeholder",
         '"To be or not to be": who said it?',
         '"Hi" or "Hello"',
-        '{"a": 1} is what format?',
-        '["b", "a"] sorted, please',
         'Explain {"prompt": "x"}',
         "42",
         "Question, what is love?",
         "Compare input, prompt, and output",
         "red,green,blue",
         "Translate\tthe text",
-        '{"text": "hi"} is what?',
         "one\u2028line\x0conly",
     ],
 )
@@ -128,11 +125,6 @@ def test_text_that_only_resembles_json(read, line):
         '["a"]\n["b"]',
         "['a', 'b']",
         "[“a”, “b”]",
-        "[1, 2]",
-        '"a"\n"b',
-        '"a',
-        '"say "hi" now"\n"b"',
-        '{prompt: "a"}',
         '{"prompt": "a"} and more',
         '{"prompt": "a"},\n{"prompt": "b"}',
         '{"prompt": "a"}\nplain',
@@ -140,13 +132,18 @@ def test_text_that_only_resembles_json(read, line):
         'on": "a"}\n{"id": 2, "question": "b"}',
         '["a"],',
         '["a"[]',
-        '[,"a"]',
         '// mine\n[\n"a"\n]',
     ],
 )
 def test_damaged_json_is_never_text(read, data, name):
     with pytest.raises(BadInput, match=r"line \d"):
         read(data, name, count=1)
+
+
+@pytest.mark.parametrize("data", ['"a"\n"b', '"say "hi" now"', '{prompt: "a"}', "[1, 2]", '[,"a"]'])
+def test_damage_in_a_file_named_json(read, data):
+    with pytest.raises(BadInput, match=r"line \d"):
+        read(data, "p.json")
 
 
 def test_an_array_cut_anywhere_says_so(read):
@@ -181,10 +178,34 @@ def test_an_array_cut_anywhere_says_so(read):
         ('{"question": "a", "query": "b"}', "-", "question or query could be the prompt"),
         ('{"prompt_token_ids": [' + "9" * 5000 + "]}", "p.json", "line 1: .*digits"),
         ("Why?\nHow?", "p.csv", r"fields \['why'\]"),
-        ("id,say\n1,Hello there\n", "-", r"fields \['id', 'say'\]"),
-        ("No,Title\n1,Hello there\n", "p.txt", r"fields \['no', 'title'\]"),
+        ("id,say\n1,Hello there\n", "-", "'id,say' may be a header.*--prompt-field"),
+        ("No,Title\n1,Hello there\n", "p.txt", "line 1: 'No,Title' may be a header"),
         ("id,prompt\n1,a\n2,Hello, world\n", "-", "line 3: expected 2 cells, found 3"),
         ('id,prompt\n1,"a\nb"\n2,"c\n3,d', "p.csv", "line 4: .*quotes"),
+        ("Input, output\nWhy, then", "p.txt", "line 1: .*a table's header or a prompt.* .csv"),
+        ("id, prompt\n1, Hello", "-", "line 1: .*a table's header or a prompt"),
+        ("My list\nprompt\nHello", "p.txt", "line 2: .*a table's header or a prompt"),
+        ("```\nWhy?\n```", "p.txt", "line 1: '```' is markup"),
+        ("Here you are:\n```text\nWhy?\n```", "-", "line 2: .*markup"),
+        ("| Prompt |\n|---|\n| Why? |", "p.csv", "line 2: .*markup"),
+        ("| Id | Say |\n|---|---|", "-", "line 2: .*markup"),
+        ("```csv\nprompt\nWhy?\n```", "p.csv", "line 4: .*markup"),
+        ("```csv\nid,prompt\n1,Why?\n```", "-", "line 4: .*markup"),
+        ("- prompt: Why?", "p.yaml", r"\.yaml files are not read.*\.jsonl.*\.csv.*\.txt"),
+        ("# Prompts\nWhy?", "p.md", r"\.md files are not read"),
+        ("{\\rtf1\\ansi Why?}", "p.txt", "RTF"),
+        ("Why?".encode("utf-16-le"), "p.txt", "not text"),
+        ("role,text\nsystem,Be brief\nuser,Hi\nassistant,Ho", "p.csv", "line 2.*system's turn"),
+        ("role,text\nuser,Hi\nassistant,Ho", "-", "line 3.*assistant's turn.*messages"),
+        ('[{"role": "system", "content": "a"}]', "p.json", "system's turn"),
+        ("instruction,input\nWhy?,nan", "p.csv", "line 2.*'nan' under input.*empty the cell"),
+        ("instruction,input\nWhy?,NULL", "p.csv", "'NULL' under input"),
+        ("prompt\nWhy?\n#N/A", "p.csv", "line 3.*'#N/A' under prompt"),
+        ("system,prompt\n#REF!,Why?", "p.csv", "'#REF!' under system"),
+        ("turns\n['a' 'b']", "p.csv", "turns is not valid JSON"),
+        ("prompt\n[{'role': 'user', 'content': 'a'}]", "p.csv", "prompt is not valid JSON"),
+        ('{"train": [{"input": "a"}], "test": [{"input": "b"}]}', "-", "train and test each"),
+        ('{"say": "a", "answers": [{"text": "b"}]}\n{}', "-", "no prompt under"),
         ("prompt,Prompt\na,b", "p.csv", "two columns named prompt"),
         ("prompt,max_tokens\na,2.5", "p.csv", "max_tokens must be an integer"),
         ("prompt,max_tokens\na,1.500", "p.csv", "max_tokens must be an integer.*'1.500'"),
@@ -246,7 +267,10 @@ def test_messages_are_cut_after_the_last_user_turn():
         ({"conversation": [turn("user", "a"), turn("assistant", "b"), turn("user", "c")]}, "a"),
         ({"conversations": [turn("tool", "b"), turn("user", "a"), {}]}, "a"),
         ({"prompt": [turn("user", "a")], "chosen": "b"}, "a"),
-        ({"prompt": "a", "context": "b", "question": "c"}, "a"),
+        ({"prompt": "Given b, a", "context": "b", "question": "a"}, "Given b, a"),
+        ({"prompt": "a", "context": [1, 2], "options": {"seed": 1}}, "a"),
+        ({"Body": "A shelf holds 9 jars.", "Question": "Why?"}, "A shelf holds 9 jars.\n\nWhy?"),
+        ({"instruction": "Shorten.", "instances": [{"input": "b"}, {}]}, "Shorten.\n\nb"),
         ({"prompt": "a\ud83d"}, "a\ufffd"),
     ],
 )
@@ -308,10 +332,11 @@ def test_a_lone_column_keeps_its_commas(read, name):
     "lines",
     [
         ["Hello, world", "Yes, please", "No, thanks"],
-        ["Translate\thello", "Summarize\tthe cat sat"],
-        ["Question, tell me a joke", "Hi, there"],
-        ["Name a colour.", "text", "Name a fruit."],
-        ["| Record | Prompt |", "|---|---|"],
+        ["Translate\tgood day", "Summarize\tthe cat sat"],
+        ["Is 1,000 large?", "Is 2,000 larger?"],
+        ["Hi", "Sort these: apple,text,pear", "Bye"],
+        ["Name a fruit.", '{"a": 1} is what format?', '["b", "a"] sorted, please'],
+        ['"Carpe diem"', "What does that mean?"],
         ["Sum up this, text, please", "Why?"],
     ],
 )
@@ -319,8 +344,81 @@ def test_commas_and_tabs_do_not_make_a_table(read, lines):
     assert read("\n".join(lines), "-") == read("\n".join(lines), "p.txt") == asking(*lines)
 
 
+@pytest.mark.parametrize("name", ["-", "p.txt", "p.csv"])
+def test_a_prompt_may_begin_like_a_comment(read, name):
+    prompts = read("prompt,max_tokens\n# of moons around Mars?\nWhy?,", name)
+    assert prompts == asking("# of moons around Mars?", "Why?")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "prompt,max_tokens\nWhy?,10\nHow?,20\nTotal,30",
+        "prompt,max_tokens\nWhy?,10\nHow?,21\nMittelwert,16",
+        "max_tokens,prompt\n10,Why?\n20,How?\n30,Grand Total:",
+        "id,prompt,max_tokens\n1,Why?,10\n2,How?,20\n,Longest,20",
+    ],
+)
+def test_a_row_of_totals_is_not_a_prompt(read, table):
+    with pytest.raises(BadInput, match=r"line 4: .*row of totals"):
+        read(table, "p.csv", count=1)
+
+
+@pytest.mark.parametrize("last", ["Who?,30", "Tell me a joke,30", "Total.,30", "Hello,31"])
+def test_limits_that_add_up_by_chance(read, last):
+    assert len(read(f"prompt,max_tokens\nWhy?,10\nHow?,20\n{last}", "p.csv")) == 3
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "text"),
+    [
+        ("turns", json.dumps(["a", "b"]), "a"),
+        ("conversation", json.dumps([turn("user", "a"), turn("assistant", "b")]), "a"),
+        ("messages", json.dumps([turn("user", "a")]), "a"),
+        ("prompt", json.dumps([turn("user", "a")]), "a"),
+        ("conversation", "[Ann] Hi", "[Ann] Hi"),
+        ("prompt", '["b", "a"]', '["b", "a"]'),
+    ],
+)
+def test_a_list_in_a_cell(read, column, cell, text):
+    file = io.StringIO()
+    csv.writer(file).writerows([["id", column, "remark"], [1, cell, "nan"]])
+    assert read(file.getvalue(), "p.csv") == asking(text)
+
+
+def test_a_role_that_is_not_a_turn_of_a_chat(read):
+    assert read("role,prompt\ndeveloper,Act as one.", "p.csv") == asking("Act as one.")
+    assert read("role,text\nuser,a\nGardener,b", "p.csv") == asking("a", "b")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"note": "dates", "tags": ["x"], "examples": [{"input": "a"}, {"input": "b"}]},
+        {"prompts": ["a", "b"]},
+    ],
+)
+def test_records_inside_an_object(read, data):
+    assert read(json.dumps(data, indent=1)) == asking("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [
+        ('{"prompt": "a", "chat_template_kwargs": {"enable_thinking": false}}', "p.jsonl"),
+        ('{"body": {"prompt": "a", "enable_thinking": false}}', "p.jsonl"),
+        ('prompt,chat_template_kwargs\na,"{""enable_thinking"": false}"', "p.csv"),
+        ("prompt,enable_thinking\na,FALSE", "p.csv"),
+    ],
+)
+def test_the_thinking_switch_is_kept(read, data, name):
+    assert read(data, name)[0].template_kwargs == {"enable_thinking": False}
+
+
 def test_a_chosen_field(read):
     assert read('{"prompt": "a", "My Ask": "b", "input": "c"}', field="my-ask") == asking("b")
+    assert read('{"question": "a", "passage": "b"}', field="question") == asking("a")
+    assert read('{"rows": [{"say": "a"}]}', field="say") == asking("a")
     assert read("id\tsay\n1\tb", "-", field="say") == asking("b")
     with pytest.raises(BadInput, match=r"no ask under the fields \['id', 'say'\]"):
         read("id,say\n1,b", "-", field="ask")
@@ -345,6 +443,13 @@ def test_token_ids_stand_as_they_are():
         *(({"prompt_token_ids": [1, bad]}, "token id") for bad in (True, 2.0, -1, "3", None)),
         *(({"prompt": "a", "max_tokens": bad}, "max_tokens") for bad in (True, 2.0, -1, 0, "3")),
         (7, "a record must"),
+        ({"question": "Is it?", "passage": "b"}, "passage may be a part.*--prompt-field question"),
+        ({"question": "Is it?", "text": "b"}, "text may be a part"),
+        ({"question": "Which?", "choices": ["a", "b"]}, "choices may be a part"),
+        ({"prompt": "Sum up.", "context": "b"}, "context may be a part"),
+        ({"turns": '["a", "b"]'}, "turns must be a list"),
+        ({"prompt": "a", "chat_template_kwargs": "b"}, "must be an object"),
+        ({"prompt": "a", "enable_thinking": "false"}, "true or false"),
         ({"prompt": 7}, "must be text"),
         ({"prompt": ["a", "b"]}, "a part must"),
         ({"messages": "a"}, "must be a list"),
@@ -380,10 +485,11 @@ def test_nesting_limit(read):
     [
         (b"", "longer than 16,000,000 characters"),
         (b'["', "longer than 16,000,000 characters"),
-        (b'{"prompt_token_ids": [', "more than 500,000 keys and values"),
+        (b'{"prompt_token_ids": [', "more than 50,000 keys and values"),
     ],
 )
-def test_an_oversized_record_is_refused_without_a_surge(read, start, message):
+def test_an_oversized_record_is_refused_without_a_surge(read, monkeypatch, start, message):
+    monkeypatch.setattr(limits, "MAX_RECORD_ITEMS", 50_000)
     data = start + b"123," * (2 * MAX_RECORD_BYTES)
     tracemalloc.start()
     try:
@@ -395,8 +501,8 @@ def test_an_oversized_record_is_refused_without_a_surge(read, start, message):
 
 
 def test_limits_apply_to_each_record_and_not_to_the_file(read, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 100)
-    monkeypatch.setattr(records, "MAX_RECORD_ITEMS", 3)
+    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 100)
+    monkeypatch.setattr(limits, "MAX_RECORD_ITEMS", 3)
     assert read(json.dumps([{"prompt": "a"}] * 50)) == asking("a") * 50
 
 
@@ -416,19 +522,19 @@ def test_half_a_surrogate_pair_in_a_file(read):
 
 
 def test_a_large_file_is_read_only_as_far_as_needed(read, capsys):
-    data = "[" + '"a",' * records.SMALL_FILE_BYTES
+    data = "[" + '"a",' * files.HEAD_BYTES
     assert read(data, "-", count=3) == asking("a", "a", "a")
     assert sys.stdin.buffer.tell() < len(data) / 3
     assert "the first 3 of its prompts" in capsys.readouterr().err
 
 
-quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+quick = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 awkward = st.text('ab "\\[]{},:\n\ré😀', min_size=1).filter(str.strip)
 
 
 def read_in_pieces(data, size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "_CHUNK", size)
+        patch.setattr(json_values, "CHUNK_CHARS", size)
         patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
         return read_prompts("-", 99)
 

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
+from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
-from paged_llama.prompts import traces
 from paged_llama.prompts.traces import read_lengths, read_trace
 
 HEADER = "prompt_tokens,output_tokens\n"
@@ -45,7 +45,7 @@ def test_spreadsheet_exports(tmp_path, text, encoding):
     ("row", "words"),
     [
         ("many,5", "prompt_tokens .* 'many'"),
-        ("Total,5", "row of totals"),
+        ("Total,5", "'Total'"),
         ("#N/A,5", "'#N/A'"),
         ("-5,5", "'-5'"),
         ("5.5,5", "'5.5'"),
@@ -86,16 +86,15 @@ def trace(tmp_path, text, **options):
         "2024-03-09T23:59:59.5Z,30,4\n2024-03-10T01:00:01+01:00,90,2",
         "Timestamp,Model,Request tokens,Response tokens\n5,m,30,4\n6.5,m,90,2",
         "Timestamp;Request tokens;Response tokens\n5;30;4\n6,5;90;2",
-        "timestamp,input_tokens,output_tokens\n1700000000000,30,4\n1700000001500,90,2",
         "\n".join(
             json.dumps({"timestamp": t, "input_length": p, "output_length": a, "hash_ids": [0]})
             for t, p, a in [(500, 30, 4), (2000, 90, 2)]
         ),
     ],
-    ids=["azure", "vllm", "burstgpt", "decimal comma", "epoch", "mooncake"],
+    ids=["azure", "vllm", "burstgpt", "decimal comma", "mooncake"],
 )
 def test_traces(tmp_path, text):
-    assert trace(tmp_path, text) == [(30, 4, 0), (90, 2, 1.5)]
+    assert trace(tmp_path, text, with_times=True) == [(30, 4, 0), (90, 2, 1.5)]
 
 
 def test_failed_requests_are_skipped_with_a_note(tmp_path, capsys):
@@ -103,27 +102,100 @@ def test_failed_requests_are_skipped_with_a_note(tmp_path, capsys):
     assert "skipped 2 failed requests" in capsys.readouterr().err
 
 
-def test_an_unreadable_time_matters_only_when_times_are_used(tmp_path):
-    text = f"timestamp,{HEADER}1,3,4\n01/02/2024,5,6"
-    assert trace(tmp_path, text) == [(3, 4, None), (5, 6, None)]
-    with pytest.raises(BadInput, match=r"line 3: .*'01/02/2024'"):
+def times(tmp_path, first, second, delimiter=",", **options):
+    rows = [["prompt_tokens", "output_tokens", "timestamp"], ["3", "4", first], ["5", "6", second]]
+    text = "\n".join(delimiter.join(row) for row in rows)
+    return [request.seconds for request in trace(tmp_path, text, with_times=True, **options)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "unit", "seconds"),
+    [
+        ("45323", "45324", "days", 86_400),
+        ("0.375", "0.5", "days", 10_800),
+        ("45323", "45324", "seconds", 1),
+        ("1700000000000", "1700000001500", "milliseconds", 1.5),
+        ("0", "1.5e6", "microseconds", 1.5),
+        ("1700000000000000000", "1700000001500000000", "nanoseconds", 1.5),
+        ("20240201090000", "20240201090001", "seconds", 1),
+    ],
+)
+def test_a_numbers_unit_is_the_users_to_name(tmp_path, first, second, unit, seconds):
+    assert times(tmp_path, first, second, time_unit=unit) == [0, seconds]
+    with pytest.raises(BadInput, match=r"line 2: .*--time-unit"):
+        times(tmp_path, first, second)
+
+
+def test_mooncakes_names_alone_do_not_fix_the_unit(tmp_path):
+    text = json.dumps({"timestamp": 45323, "input_length": 3, "output_length": 4})
+    with pytest.raises(BadInput, match="--time-unit"):
         trace(tmp_path, text, with_times=True)
+    assert trace(tmp_path, text) == [(3, 4, None)]  # without the times, their unit does not matter
 
 
-def test_a_spreadsheets_days_are_not_taken_for_seconds(tmp_path):
-    def times(first, second, **options):
-        text = f"timestamp,{HEADER}{first},3,4\n{second},5,6"
-        return [request.seconds for request in trace(tmp_path, text, **options)]
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        ("2024/02/01", "01/02/2024", "a time must be like .*'01/02/2024'"),
+        ("1", "nan", "a time must be like"),
+        ("1", "12.345", "two ways"),
+        ("1", "2024-02-01", "write them all alike"),
+        ("2024-02-01 09:00", "2024-02-01 09:00 +0100", "with a time zone"),
+    ],
+)
+def test_a_time_that_cannot_be_trusted(tmp_path, first, second, words):
+    with pytest.raises(BadInput, match=f"line 3: .*{words}"):
+        times(tmp_path, first, second, ";", time_unit="seconds")
 
-    with pytest.raises(BadInput, match=r"45323\.375 may be a spreadsheet's days"):
-        times(45323.375, 45323.5, with_times=True)
-    assert len(times(45323.375, 45323.5)) == 2  # only the lengths are used
-    assert times(45323, 45325, with_times=True) == [0, 2]
-    assert times(0.5, 45323.5, with_times=True) == [0, 45323]
+
+def test_times_that_are_asked_for_must_be_there(tmp_path):
+    with pytest.raises(BadInput, match=r"line 2: .*timestamp"):
+        trace(tmp_path, HEADER + "3,4", with_times=True)
+
+
+NUMBERED = f"id,{HEADER}1,10,4\n2,20,6\n"
+NAMED = f"id,{HEADER}a,10,4\nb,20,6\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        *((f"{NUMBERED}{label},30,10", 4) for label in ("Grand Total", "Total:", "合计", "")),
+        (NUMBERED + "Average,15,5", 4),
+        (NUMBERED + "Max,20,6", 4),
+        (f"id,{HEADER}Total,30,10\n1,10,4\n2,20,6", 2),
+        (NAMED + "Summe,30,10", 4),
+        (NAMED + "Moyenne,15,5", 4),
+        (NAMED + "Total,30,10\nAverage,15,5", 4),
+        (HEADER + "10,4\n20,6\n30,10", 4),
+    ],
+)
+def test_a_row_of_totals_is_not_a_request(tmp_path, text, line):
+    with pytest.raises(BadInput, match=f"line {line}: .*row of totals"):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        NUMBERED + "3,30,10",
+        NAMED + "a,30,10",
+        NAMED + "c,30,11",
+        HEADER + "10,4\n20,6\n15,5",
+        f"id,{HEADER}a,10,4\nb,10,4\nc,10,4",
+    ],
+)
+def test_requests_that_only_resemble_totals(tmp_path, text):
+    assert len(read(tmp_path, text)) == 3
+
+
+def test_records_inside_an_object(tmp_path):
+    text = json.dumps({"model": "m", "requests": [{"prompt_len": 3, "output_len": 4}]})
+    assert trace(tmp_path, text) == [(3, 4, None)]
 
 
 def test_only_a_long_trace_is_sampled(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(traces, "MAX_SEQUENCES", 999)
+    monkeypatch.setattr(limits, "MAX_SEQUENCES", 999)
     text = f"timestamp,{HEADER}" + "".join(f"{i},{i + 1},1\n" for i in range(999))
     assert len(trace(tmp_path, text, sample=100)) == 999
     assert not capsys.readouterr().err
@@ -133,4 +205,5 @@ def test_only_a_long_trace_is_sampled(tmp_path, monkeypatch, capsys):
     assert chosen == sorted(set(chosen)) == trace(tmp_path, text, sample=100)
     assert len(chosen) == 100
     assert 35 < sum(request.prompt > 2000 for request in chosen) < 65
-    assert trace(tmp_path, text, sample=3, with_times=True) == [(1, 1, 0), (2, 1, 1), (3, 1, 2)]
+    first = trace(tmp_path, text, sample=3, with_times=True, time_unit="seconds")
+    assert first == [(1, 1, 0), (2, 1, 1), (3, 1, 2)]

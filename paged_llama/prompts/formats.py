@@ -1,0 +1,178 @@
+"""From a file to its records. The suffix says whether it is JSON, a table or plain text."""
+
+import csv
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import PurePath
+
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note
+from paged_llama.prompts import tables
+from paged_llama.prompts.fields import Record, fields_of, trim
+from paged_llama.prompts.files import TextFile, open_text, refuse_markup
+from paged_llama.prompts.json_values import JSON_OPENING, read_json
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".txt")
+
+HEADER_LINES = 100  # how far down a table's header may be
+HEADER_LINES_IN_TEXT = 5  # the same, in a file that may as well be plain text
+DELIMITERS_IN_TEXT = ",;\t"
+
+_JSON_STRING = re.compile(r'"(\\.|[^"\\])*"')
+_JSON_LINE = re.compile(r"""[\[{]|\{\s*["'].*\},?""")  # a lone bracket, or a whole object
+_PROSE = re.compile(r"[,;] |[.?!]$")  # programs write a header without either
+_BARE_NAMES = re.compile(r"[a-z_]+([,;\t][a-z_\d]+)+", re.IGNORECASE)  # such as id,title
+
+_HOW_TO_SEND_TEXT = 'write each prompt as {"prompt": "..."} in a .jsonl file'
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the caller is looking for in a file."""
+
+    names: Collection[str]  # the fields that mark a header or a record
+    may_be_text: bool
+    default_columns: Sequence[str] = ()  # those of a table without a header
+
+
+@dataclass(frozen=True)
+class Source:
+    file: TextFile
+    records: Iterator[Record]
+    delimiter: str | None = None  # None unless the file is a table
+
+
+@contextmanager
+def open_records(path: str, expected: Expected) -> Iterator[Source]:
+    """Open a file, or standard input for "-". Its records are parsed as they are asked for."""
+    suffix = PurePath(path.lower().removesuffix(".gz")).suffix
+    with open_text(path) as file:
+        if suffix in JSON_SUFFIXES:
+            yield _as_json(file, expected)
+        elif suffix in TABLE_SUFFIXES:
+            yield _as_table(file, expected)
+        elif suffix in (".txt", ""):  # a pipe has no suffix
+            yield _by_first_lines(file, expected)
+        else:
+            known = ", ".join(SUFFIXES)
+            raise BadInput(f"{path}: {suffix} files are not read; save it as one of {known}")
+
+
+def _by_first_lines(file: TextFile, expected: Expected) -> Source:
+    if JSON_OPENING.match(file.preview):
+        return _as_json(file, expected)
+    if not expected.may_be_text:
+        return _as_table(file, expected)
+    header = _header_in_text(file, expected.names)
+    if header:
+        return _as_table(file, expected, header)
+    if _is_json_strings(file.preview):
+        return _as_json(file, expected)
+    return Source(file, _text_lines(file))
+
+
+def _header_in_text(file: TextFile, names: Collection[str]) -> tables.Header | None:
+    """The header of a file that may be plain text. A line that could be either is refused."""
+    lines = file.preview.split("\n")
+    header = tables.find_header(lines[:HEADER_LINES_IN_TEXT], names, DELIMITERS_IN_TEXT)
+    if header is None:
+        if _BARE_NAMES.fullmatch(lines[0]) and _next_line_is_as_wide(lines, 0):
+            cause = f"{lines[0][:60]!r} may be a header, but has no name that we know"
+            ways = f"choose a column with --prompt-field, or {_HOW_TO_SEND_TEXT}"
+            raise file.error(1, f"{cause}; {ways}")
+        return None
+
+    line = lines[header.lines_above]
+    refuse_markup(file, header.lines_above + 1, line)  # ```text has a field's name in it
+    has_title = any(above.strip() for above in lines[: header.lines_above])
+    like_prose = _PROSE.search(line)
+    if not has_title and not like_prose:
+        return header
+    if not _next_line_is_as_wide(lines, header.lines_above):
+        return None
+    if len(header.cells) > 1 and not like_prose:
+        return header
+    cause = f"{line[:60]!r} may be a table's header or a prompt"
+    ways = f"name the file .csv if it is a table, or else {_HOW_TO_SEND_TEXT}"
+    raise file.error(header.lines_above + 1, f"{cause}; {ways}")
+
+
+def _next_line_is_as_wide(lines: list[str], number: int) -> bool:
+    delimiter = tables.delimiter_of(lines[number], DELIMITERS_IN_TEXT)
+    rows = csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=True)
+    widths = [len(row) for row in islice(filter(None, rows), 2)]
+    return len(widths) == 2 and widths[0] == widths[1]
+
+
+def _is_json_strings(preview: str) -> bool:
+    """Whether the file has one JSON string a line, as `jq .prompt` writes."""
+    lines = [line.strip() for line in preview.split("\n") if line.strip()]
+    if not lines or not _JSON_STRING.fullmatch(lines[0]):
+        return False
+    return all(line.startswith('"') for line in lines)
+
+
+def _text_lines(file: TextFile) -> Iterator[Record]:
+    for number, line in enumerate(file.lines(), 1):
+        text = trim(line.removesuffix("\n"))
+        if not text:
+            continue
+        refuse_markup(file, number, text)
+        if _JSON_LINE.fullmatch(text):
+            ways = f"remove what stands above it, or {_HOW_TO_SEND_TEXT}"
+            raise file.error(number, f"this is JSON, in a file that began as plain text; {ways}")
+        yield Record(number, text)
+
+
+def _as_table(file: TextFile, expected: Expected, header: tables.Header | None = None) -> Source:
+    lines = file.preview.split("\n")[:HEADER_LINES]
+    header = header or tables.find_header(lines, expected.names)
+    if header is None:
+        header = tables.first_row_as_header(lines, expected.default_columns)
+    elif header.lines_above and not lines[0].lower().startswith(tables.DELIMITER_HINT):
+        line = header.lines_above + 1
+        note(f"{file.name}: line {line} is the header, so what stands above it is skipped")
+    return Source(file, tables.read_rows(file, header, expected.names), header.delimiter)
+
+
+def _as_json(file: TextFile, expected: Expected) -> Source:
+    records = read_json(file)
+    if not file.preview.lstrip().startswith("{"):
+        return Source(file, records)
+    first_two = list(islice(records, 2))
+    if len(first_two) == 1:
+        return Source(file, iter(_unwrap(first_two[0], file, expected.names)))
+    return Source(file, chain(first_two, records))
+
+
+def _unwrap(only: Record, file: TextFile, names: Collection[str]) -> list[Record]:
+    """A file's only object may be a record, or may hold the records: {"examples": [...]}."""
+    fields = fields_of(only.value)
+    if any(name in fields for name in names):
+        return [only]
+    lists = {
+        key: value
+        for key, value in fields.items()
+        if isinstance(value, list) and _holds_records(key, value, names)
+    }
+    if not lists:
+        return [only]
+    if len(lists) > 1:
+        first = next(iter(lists))
+        cause = f"{' and '.join(lists)} each hold records"
+        raise file.error(only.line, f"{cause}; save one list alone, as `jq .{first}` does")
+    key, values = lists.popitem()
+    note(f"{file.name}: reading the records under {key}")
+    return [Record(only.line, value) for value in values]
+
+
+def _holds_records(key: str, values: list[object], names: Collection[str]) -> bool:
+    """Whether the first item has a field that we look for, or the key is such a field's plural."""
+    if key.removesuffix("s") in names:
+        return True
+    return bool(values) and any(name in fields_of(values[0]) for name in names)
