@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -14,98 +13,120 @@ from torch import Tensor
 
 from paged_llama.base.errors import BadInput, OutOfMemory, first_line
 from paged_llama.base.terminal import note
-from paged_llama.model.config import Config, is_meta
-from paged_llama.model.hub import weight_files
+from paged_llama.base.units import counted
+from paged_llama.model.config import Config
+from paged_llama.model.folder import (
+    describe_other_folder,
+    is_meta,
+    refuse_lfs_pointer,
+    weight_files,
+)
 
-EMBEDDING, HEAD, NORM = "model.embed_tokens", "lm_head", "model.norm"
-_LAYER = {  # a weight in each layer: Meta's name for it, and its axes
-    "input_layernorm": ("attention_norm", "dim"),
-    "post_attention_layernorm": ("ffn_norm", "dim"),
-    "self_attn.q_proj": ("attention.wq", "q dim"),
-    "self_attn.k_proj": ("attention.wk", "kv dim"),
-    "self_attn.v_proj": ("attention.wv", "kv dim"),
-    "self_attn.o_proj": ("attention.wo", "dim q"),
-    "mlp.gate_proj": ("feed_forward.w1", "hidden dim"),
-    "mlp.up_proj": ("feed_forward.w3", "hidden dim"),
-    "mlp.down_proj": ("feed_forward.w2", "dim hidden"),
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+NORM = "model.norm"
+
+_META_NAMES = {  # what Meta calls each part of one of Hugging Face's names
+    EMBEDDING: "tok_embeddings",
+    HEAD: "output",
+    NORM: "norm",
+    "model.layers": "layers",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attention.wq",
+    "self_attn.k_proj": "attention.wk",
+    "self_attn.v_proj": "attention.wv",
+    "self_attn.o_proj": "attention.wo",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.up_proj": "feed_forward.w3",
+    "mlp.down_proj": "feed_forward.w2",
 }
-_META_NAMES = {EMBEDDING: "tok_embeddings", HEAD: "output", NORM: "norm", "model.layers": "layers"}
-_META_NAMES |= {ours: theirs for ours, (theirs, _) in _LAYER.items()}
-Read = Callable[[str], Tensor]  # a weight by its name: mapped from the file, and not yet read
+# The libraries pass on the system's refusal only as text: ENOMEM, or Windows's error 1455.
+_NO_MEMORY = re.compile("cannot allocate memory|paging file|error 1455", re.IGNORECASE)
+
+Shape = tuple[int, ...]
+Shard = dict[str, Tensor]  # the tensors of one file
+Read = Callable[[str], Tensor]  # gives a weight by its name, mapped from the file but not yet read
 
 
-def shapes(c: Config) -> dict[str, tuple[int, ...]]:
+def shapes(config: Config) -> dict[str, Shape]:
     """Every weight of a model, and its shape."""
-    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    size = {"dim": c.dim, "hidden": c.hidden, "q": q, "kv": kv}
-    layer = {name: tuple(size[a] for a in axes.split()) for name, (_, axes) in _LAYER.items()}
-    if c.qkv_bias:
-        layer |= {f"self_attn.{part}_proj.bias": (q if part == "q" else kv,) for part in "qkv"}
-    if c.qk_norm:
-        layer |= {f"self_attn.{part}_norm": (c.head_dim,) for part in "qk"}
-    found: dict[str, tuple[int, ...]] = {EMBEDDING: (c.vocab, c.dim), NORM: (c.dim,)}
-    if not c.tied:
-        found[HEAD] = (c.vocab, c.dim)
-    for index in range(c.layers):
-        found |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+    found: dict[str, Shape] = {EMBEDDING: (config.vocab, config.dim), NORM: (config.dim,)}
+    if not config.tied:
+        found[HEAD] = (config.vocab, config.dim)
+    layer = _layer_shapes(config)
+    for index in range(config.layers):
+        for name, shape in layer.items():
+            found[f"model.layers.{index}.{name}"] = shape
     return found
 
 
+def _layer_shapes(config: Config) -> dict[str, Shape]:
+    q_width = config.heads * config.head_dim
+    kv_width = config.kv_heads * config.head_dim
+    layer: dict[str, Shape] = {
+        "input_layernorm": (config.dim,),
+        "post_attention_layernorm": (config.dim,),
+        "self_attn.q_proj": (q_width, config.dim),
+        "self_attn.k_proj": (kv_width, config.dim),
+        "self_attn.v_proj": (kv_width, config.dim),
+        "self_attn.o_proj": (config.dim, q_width),
+        "mlp.gate_proj": (config.hidden, config.dim),
+        "mlp.up_proj": (config.hidden, config.dim),
+        "mlp.down_proj": (config.dim, config.hidden),
+    }
+    if config.qkv_bias:
+        layer["self_attn.q_proj.bias"] = (q_width,)
+        layer["self_attn.k_proj.bias"] = (kv_width,)
+        layer["self_attn.v_proj.bias"] = (kv_width,)
+    if config.qk_norm:
+        layer["self_attn.q_norm"] = (config.head_dim,)
+        layer["self_attn.k_norm"] = (config.head_dim,)
+    return layer
+
+
 def parameters(config: Config) -> int:
-    return sum(map(math.prod, shapes(config).values()))
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(23)
-    except OSError as error:
-        raise BadInput(f"{path} cannot be read ({error.strerror})") from error
-    if start == b"version https://git-lfs":
-        raise BadInput(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    return sum(math.prod(shape) for shape in shapes(config).values())
 
 
 class Checkpoint:
-    """A folder's weights, checked against its config before any is read."""
+    """A folder's weights, checked against its config before any of them is read.
+
+    Hugging Face's files each hold some of the weights whole. Meta's each hold a slice of every
+    matrix, one file for each GPU that the model ran on.
+    """
 
     def __init__(self, folder: Path, config: Config) -> None:
-        self.config, self.meta, self.files = config, is_meta(folder), weight_files(folder)
-        for path in self.files:
-            if not path.is_file():
-                pickled = any(folder.glob("pytorch_model*.bin"))
-                fix = "pytorch_model.bin is not read" if pickled else "download the model again"
-                raise BadInput(f"the checkpoint lacks {path} ({fix})")
-            refuse_lfs_pointer(path)
-        shards = [self._open(path) for path in self.files]
+        self.folder = folder
+        self.config = config
+        self.is_meta = is_meta(folder)
+        self.files = weight_files(folder)
+        self._check_files()
+
+        shards = self._map_files()
         stored = {name: weight for shard in shards for name, weight in shard.items()}
-        embedding, head = (stored.get(self._stored_name(name)) for name in (EMBEDDING, HEAD))
-        # As in transformers, a tied matrix may be stored under either name, and two that differ
-        # are not tied. Meta's params.json does not say whether they are.
-        self.tied = config.tied or (self.meta and head is None)
-        if self.tied and head is not None and embedding is not None:
-            self.tied = torch.equal(embedding, head)
-        self.renamed = {EMBEDDING: HEAD} if self.tied and embedding is None else {}
+        self.tied = self._is_tied(stored)
+        self.embedding_is_stored_as_head = self.tied and self._stored_name(EMBEDDING) not in stored
         self.shapes = shapes(replace(config, tied=self.tied))
         for name in self.shapes:
-            self._pieces(shards, name)
-        if self._stored_name(f"model.layers.{config.layers}.input_layernorm") in stored:
-            raise BadInput(f"{folder} has more layers than the {config.layers} in its config")
-        unread = stored.keys() - map(self._stored_name, [*self.shapes, HEAD])
-        if any(name.endswith(".bias") for name in unread):
-            raise BadInput(f"{folder}: a model with biases other than Qwen2's is not supported")
-        if names := sorted(name for name in unread if not name.endswith(("inv_freq", "freqs"))):
-            note(f"the config has no use for {len(names)} stored weight(s), such as {names[0]}")
-        self.dtype = self._pieces(shards, EMBEDDING)[0][0].dtype
+            self._join_axis(self._slices(shards, name), name)  # refuses any that does not fit
+        self._check_unused_weights(set(stored))
+        self.dtype = self._slices(shards, EMBEDDING)[0].dtype
 
     def reader(self) -> Read:
-        """Map the files anew. Dropping the reader and its tensors unmaps them, so that the parts
-        already copied do not stay in memory a second time."""
-        shards = [self._open(path) for path in self.files]
+        """A function that gives a weight by its name.
+
+        Each reader maps the files anew. Dropping it and its tensors unmaps them, so that weights
+        which have been copied do not stay in memory a second time.
+        """
+        shards = self._map_files()
 
         def read(name: str) -> Tensor:
-            pieces, axis = self._pieces(shards, name)
-            weight = pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
-            if self.meta and name.endswith(("q_proj", "k_proj")):
+            slices = self._slices(shards, name)
+            weight = slices[0]
+            if len(slices) > 1:
+                weight = torch.cat(slices, self._join_axis(slices, name))
+            if self.is_meta and name.endswith(("q_proj", "k_proj")):
                 # Meta's RoPE pairs neighbouring rows of a head. Ours pairs row i with i + D/2.
                 pairs = weight.unflatten(0, (-1, self.config.head_dim // 2, 2))
                 weight = pairs.transpose(1, 2).flatten(0, 2)
@@ -113,46 +134,96 @@ class Checkpoint:
 
         return read
 
-    def _open(self, path: Path) -> dict[str, Any]:
-        """A file's tensors, mapped but not yet read."""
-        try:
-            if self.meta:
-                return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
-            with safe_open(path, framework="pt") as file:
-                return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        except pickle.UnpicklingError as error:
-            reason = "holds more than tensors, and loading it could run code"
-            raise BadInput(f"{path} {reason}; it was not loaded") from error
-        except Exception as error:
-            # The libraries pass on the system's refusal as text: ENOMEM, or Windows's error 1455.
-            refused = re.search("(?i)cannot allocate memory|paging file|error 1455", str(error))
-            if refused or isinstance(error, MemoryError):
-                size = f"{path.stat().st_size / 1e9:.2f} GB"
-                raise OutOfMemory(f"the system refused to map the {size} of {path}") from error
-            reason = f"is damaged or cut off: download it again ({first_line(error)[:80]})"
-            raise BadInput(f"{path} {reason}") from error
+    def _check_files(self) -> None:
+        for path in self.files:
+            if path.is_file():
+                refuse_lfs_pointer(path)
+                continue
+            description = describe_other_folder(self.folder)
+            if description:
+                raise BadInput(f"{self.folder} {description}")
+            if any(self.folder.glob("pytorch_model*.bin")):
+                raise BadInput(f"the checkpoint lacks {path} (pytorch_model.bin is not read)")
+            raise BadInput(f"the checkpoint lacks {path} (download the model again)")
+
+    def _map_files(self) -> list[Shard]:
+        return [_map_file(path) for path in self.files]
+
+    def _is_tied(self, stored: Shard) -> bool:
+        """Whether the embedding is the output layer too, decided as transformers decides it."""
+        embedding = stored.get(self._stored_name(EMBEDDING))
+        head = stored.get(self._stored_name(HEAD))
+        if self.is_meta and head is None:  # params.json does not say
+            return True
+        if self.config.tied and embedding is not None and head is not None:
+            return torch.equal(embedding, head)  # two that differ overrule the config
+        return self.config.tied
 
     def _stored_name(self, name: str) -> str:
-        if self.meta:
-            for ours, theirs in _META_NAMES.items():
-                name = name.replace(ours, theirs)
+        if self.is_meta:
+            for ours, metas in _META_NAMES.items():
+                name = name.replace(ours, metas)
         return name if name.endswith(".bias") else f"{name}.weight"
 
-    def _pieces(self, shards: list[dict[str, Any]], name: str) -> tuple[list[Tensor], int]:
-        """The parts of a weight, and the axis along which they join."""
-        stored = self._stored_name(self.renamed.get(name, name))
-        wanted, folder = self.shapes[name], self.files[0].parent
-        pieces = [shard[stored] for shard in shards if isinstance(shard.get(stored), Tensor)]
-        if not pieces:
-            raise BadInput(f"the checkpoint in {folder} lacks {stored}, which its config calls for")
-        if pieces[0].dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise BadInput(f"{stored} is {pieces[0].dtype}: quantised weights are not supported")
-        if not self.meta or len(wanted) == 1:  # each of Meta's shards holds all the norms whole
-            pieces = pieces[:1]
-        for axis, size in enumerate(wanted):
-            part = (*wanted[:axis], size / len(pieces), *wanted[axis + 1 :])
-            if all(tuple(piece.shape) == part for piece in pieces):
-                return pieces, axis
-        found = f"{len(pieces)} x {tuple(pieces[0].shape)}".removeprefix("1 x ")
-        hint = "; is a shard missing?" if self.meta else ""
-        raise BadInput(f"{stored} in {folder} is {found}, but the config says {wanted}{hint}")
+    def _slices(self, shards: list[Shard], name: str) -> list[Tensor]:
+        """The parts of a weight. Only Meta's matrices come in more than one."""
+        under_other_name = name == EMBEDDING and self.embedding_is_stored_as_head
+        stored_name = self._stored_name(HEAD if under_other_name else name)
+        slices = [shard[stored_name] for shard in shards if stored_name in shard]
+        if not slices:
+            lacking = f"{stored_name}, which its config calls for"
+            raise BadInput(f"the checkpoint in {self.folder} lacks {lacking}")
+        dtype = slices[0].dtype
+        if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise BadInput(f"{stored_name} is {dtype}: quantised weights are not supported")
+        is_matrix = len(self.shapes[name]) == 2
+        return slices if self.is_meta and is_matrix else slices[:1]
+
+    def _join_axis(self, slices: list[Tensor], name: str) -> int:
+        """The axis along which the slices join to give the shape that the config calls for."""
+        wanted = self.shapes[name]
+        shape = tuple(slices[0].shape)
+        if all(part.shape == shape for part in slices):
+            for axis in range(len(shape)):
+                joined = list(shape)
+                joined[axis] *= len(slices)
+                if tuple(joined) == wanted:
+                    return axis
+        found = f"{len(slices)} x {shape}" if len(slices) > 1 else f"{shape}"
+        hint = "; is a shard missing?" if self.is_meta else ""
+        where = f"{self._stored_name(name)} in {self.folder}"
+        raise BadInput(f"{where} is {found}, but the config says {wanted}{hint}")
+
+    def _check_unused_weights(self, stored_names: set[str]) -> None:
+        """A weight that nothing reads may mean that this is not the model that we take it for."""
+        layers = self.config.layers
+        if self._stored_name(f"model.layers.{layers}.input_layernorm") in stored_names:
+            raise BadInput(f"{self.folder} has more layers than the {layers} in its config")
+        used = {self._stored_name(name) for name in [*self.shapes, HEAD]}
+        # Older checkpoints store RoPE's frequencies, which we compute.
+        unused = sorted(n for n in stored_names - used if not n.endswith(("inv_freq", "freqs")))
+        if any(name.endswith(".bias") for name in unused):
+            cause = "a model with biases other than Qwen2's is not supported"
+            raise BadInput(f"{self.folder}: {cause}")
+        if unused:
+            weights = counted(len(unused), "stored weight")
+            note(f"the config has no use for {weights}, such as {unused[0]}")
+
+
+def _map_file(path: Path) -> Shard:
+    """A file's tensors, mapped into memory but not yet read."""
+    try:
+        if path.suffix == ".pth":
+            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            return {name: value for name, value in stored.items() if isinstance(value, Tensor)}
+        with safe_open(path, framework="pt") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except pickle.UnpicklingError as error:
+        reason = "holds more than tensors, and loading it could run code"
+        raise BadInput(f"{path} {reason}; it was not loaded") from error
+    except Exception as error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            size = f"{path.stat().st_size / 1e9:.2f} GB"
+            raise OutOfMemory(f"the system refused to map the {size} of {path}") from error
+        reason = f"is damaged or cut off: download it again ({first_line(error)[:80]})"
+        raise BadInput(f"{path} {reason}") from error

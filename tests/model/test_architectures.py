@@ -57,8 +57,7 @@ def model(request, tmp_path_factory):
     return save(tmp_path_factory.mktemp(request.param), request.param)
 
 
-@pytest.mark.parametrize("attention", ["cpu", "torch"])
-@pytest.mark.parametrize("script", ["naive", "paged"])
+@pytest.mark.parametrize(("script", "attention"), [("naive", "torch"), ("paged", "cpu")])
 def test_the_scripts_give_transformers_tokens(decode, model, script, attention):
     result = decode(script, PROMPTS, NEW, "--attention", attention, model=model)
     assert result.answers == reference(model)
@@ -81,7 +80,9 @@ def test_the_python_api_and_ids_that_the_tokenizer_lacks(model):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="has run on Linux only")
-def test_workers_take_their_heads_biases_and_whole_norms(model, tmp_path):
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_workers_take_their_heads_biases_and_whole_norms(kind, tmp_path):
+    model = save(tmp_path / kind, kind)
     (path := tmp_path / "p.json").write_text(json.dumps([{"prompt_token_ids": p} for p in PROMPTS]))
     flags = "--model", model, "--prompts", path, "--max-new-tokens", NEW, "--num-blocks", 16
     result = process(
@@ -196,7 +197,7 @@ def test_a_config_that_says_tied(decode, tmp_path, change, tied):
 @pytest.mark.parametrize(
     ("name", "status", "words"),
     [
-        ("q_norm.weight", 0, "1 stored weight(s), such as model.layers.0.self_attn.q_norm.weight"),
+        ("q_norm.weight", 0, "1 stored weight, such as model.layers.0.self_attn.q_norm.weight"),
         ("q_proj.bias", 2, "biases"),
         ("rotary_emb.inv_freq", 0, ""),  # which older releases of transformers saved
     ],

@@ -57,7 +57,7 @@ DAMAGE = {
     "quantised": config(quantization_config={"bits": 4}),
     "a quantised model": lambda folder: (folder / "hf_quant_config.json").write_text("{}"),
     "q_proj.bias, which": config(model_type="qwen2"),
-    "window is -1": config(model_type="mistral", sliding_window=-1),
+    "window is 0.5": config(model_type="mistral", sliding_window=0.5),
     "'yarn'": config(rope_parameters={"rope_type": "yarn"}),
     "outside its sandbox": template("{{ messages.__class__ }}"),
     "cannot be read": template("{% for"),
@@ -114,3 +114,56 @@ def test_the_stored_dtype_is_known_before_the_weights_come(tiny, tmp_path, chang
     shutil.copy(f"{tiny}/config.json", tmp_path)
     edit_json(tmp_path / "config.json", **{"dtype": ...} | changes)
     assert read_config(tmp_path).stored_dtype == dtype
+
+
+MISTRAL_PARAMS = {"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 96, "vocab_size": 9}
+ADAPTER = {"base_model_name_or_path": "Org/Base", "peft_type": "LORA"}
+CACHE = "models--Org--Name"
+
+
+@pytest.mark.parametrize(
+    ("files", "given", "words"),
+    [
+        ({"m/params.json": MISTRAL_PARAMS}, "m", ["Mistral's own layout", "Hugging Face's format"]),
+        ({"m/params.json": {}, "m/consolidated.safetensors": {}}, "m", ["Mistral's own layout"]),
+        ({"m/adapter_config.json": ADAPTER}, "m", ["LoRA adapter", "Org/Base", "merged"]),
+        ({f"{CACHE}/snapshots/c/config.json": {}}, CACHE, ["download cache", "Org/Name"]),
+        ({f"{CACHE}/snapshots/c/config.json": {}}, f"{CACHE}/snapshots", ["Org/Name"]),
+    ],
+)
+def test_a_folder_that_is_mistaken_for_a_model(tmp_path, files, given, words):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(content))
+    model = "--model", tmp_path / given
+    assert_one_message(command("paged", "--prompt", "Hi", *model), 2, *words)
+    assert_one_message(command("simulate", "--chat-tokens", 9, *model), 2, *words)
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [("adapter_config.json", "LoRA adapter"), ("consolidated.safetensors", "Mistral's own")],
+)
+def test_such_a_folder_with_a_config_in_it(tiny, tmp_path, file, words):
+    folder = shutil.copytree(tiny, tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    (folder / file).write_text("{}")
+    assert_one_message(command("paged", "--prompt", "Hi", "--model", folder), 2, words)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("window", [-1, 0, None])
+def test_ways_to_say_that_there_is_no_window(tiny, tmp_path, kind, window):
+    shutil.copy(f"{tiny}/config.json", tmp_path)
+    edit_json(tmp_path / "config.json", model_type=kind, sliding_window=window)
+    config = read_config(tmp_path)
+    assert (config.window, config.windowed_layers, config.context) == (0, 0, 1024)
+
+
+def test_the_sampling_settings_that_a_model_recommends(tiny, tmp_path):
+    shutil.copy(f"{tiny}/config.json", tmp_path)
+    assert read_config(tmp_path).sampling_defaults == {}
+    settings = {"temperature": 0.6, "top_p": 0.9, "top_k": None, "max_new_tokens": 7}
+    settings |= {"do_sample": True, "max_length": 4096}
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    expected = {"temperature": 0.6, "top_p": 0.9, "max_tokens": 7}
+    assert read_config(tmp_path).sampling_defaults == expected

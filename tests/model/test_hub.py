@@ -21,6 +21,7 @@ META = ["params.json", "tokenizer.model", "consolidated.00.pth", "consolidated.0
 META = [f"original/{name}" for name in META]
 REPOSITORIES = {"a/both": LLAMA + META, "a/meta": META, "a/pickled": LLAMA[:3], "a/empty": []}
 REPOSITORIES["a/fp8"] = [*LLAMA, "hf_quant_config.json"]
+REPOSITORIES["a/lora"] = ["adapter_config.json"]
 SHAPE = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 9}
 SHAPE |= {"num_attention_heads": 4, "intermediate_size": 8}
 BODIES = {"config.json": json.dumps(SHAPE), "model.safetensors.index.json": INDEX}
@@ -70,6 +71,8 @@ def server(monkeypatch, tmp_path):
         url = partial(huggingface_hub.hf_hub_url, endpoint=how["endpoint"])
         monkeypatch.setattr(huggingface_hub, "hf_hub_url", url)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        assets = partial(huggingface_hub.cached_assets_path, assets_dir=tmp_path / "assets")
+        monkeypatch.setattr(huggingface_hub, "cached_assets_path", assets)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setattr("time.sleep", lambda _: None)  # between the library's retries
         yield server
@@ -128,6 +131,7 @@ def test_another_programs_cache_with_no_network(server, capsys):
         ("a/gated", "licence"),
         ("a/typo", "no such folder or public model"),
         ("a/empty", "with a config.json"),
+        ("a/lora", "LoRA adapter"),
         ("a/blocked", "refuses it (HTTP 403)"),
         ("a/busy", "HTTP 503"),
         ("a/both", "no network"),

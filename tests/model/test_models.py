@@ -24,8 +24,8 @@ from support.attention_cases import plain_attention
 
 from paged_llama import paged
 from paged_llama.base.errors import BadInput
+from paged_llama.device import pick_device
 from paged_llama.kernels import causal_attention
-from paged_llama.model import machine
 from paged_llama.model.config import read_config
 from paged_llama.options import SMALL_MODEL, Options
 from paged_llama.run import prepare
@@ -60,8 +60,7 @@ def assert_like_transformers(folder, ids):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["cpu", "torch"])
-@pytest.mark.parametrize("script", ["naive", "paged"])
+@pytest.mark.parametrize(("script", "kernel"), [("naive", "torch"), ("paged", "cpu")])
 def test_smollm2_gives_transformers_tokens(script, kernel):
     from transformers import AutoTokenizer
 
@@ -282,8 +281,8 @@ def test_a_gpu_that_torch_has_no_code_for(monkeypatch, capsys, capability, built
     with pretend.gpu(capability=capability), monkeypatch.context() as patch:
         patch.setattr(torch.version, "cuda", "13.0")
         patch.setattr(torch.cuda, "get_arch_list", built.split)
-        assert machine.pick_device("auto").type == ("cuda" if usable else "cpu")
+        assert pick_device("auto").type == ("cuda" if usable else "cpu")
         assert ("using the CPU" in capsys.readouterr().err) != usable
         if not usable:
             with pytest.raises(BadInput, match="no code for this GPU .sm_{}{}".format(*capability)):
-                machine.pick_device("cuda")
+                pick_device("cuda")

@@ -243,6 +243,15 @@ def test_names_and_template_kwargs_stay_text(tiny, tmp_path, name, extra):
     assert ids == [257, *tokenizer.plain(text)] and max(ids[1:]) < 256
 
 
+def test_a_prompt_files_thinking_switch_reaches_the_template(tiny, tmp_path):
+    with_template(tiny, tmp_path, "{{ 'no' if enable_thinking is false else 'think' }}")
+    records = [{"prompt": "a", "chat_template_kwargs": {"enable_thinking": False}}, {"prompt": "a"}]
+    (tmp_path / "prompts.json").write_text(json.dumps(records))
+    flags = "--prompts", tmp_path / "prompts.json", "--max-new-tokens", 1, "--num-blocks", 4
+    requests = command("paged", 2, "--model", tmp_path, *flags, "--json").json["requests"]
+    assert [len(request["prompt_token_ids"]) for request in requests] == [len("no"), len("think")]
+
+
 def test_a_token_that_only_the_tokenizers_config_has(tiny, tmp_path, monkeypatch):
     from transformers import AutoTokenizer
 

@@ -1,0 +1,16 @@
+"""A model's shape, read from Hugging Face's config.json or from Meta's params.json."""
+
+from paged_llama.model.config.hugging_face import QUANTISATION_FILES, RUNNABLE, shape_of
+from paged_llama.model.config.reader import read_config
+from paged_llama.model.config.shape import Config, RopeScaling
+from paged_llama.model.folder import read_json
+
+__all__ = [
+    "QUANTISATION_FILES",
+    "RUNNABLE",
+    "Config",
+    "RopeScaling",
+    "read_config",
+    "read_json",
+    "shape_of",
+]
