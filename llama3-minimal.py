@@ -1,9 +1,10 @@
 # /// script
-# dependencies = ["torch", "numpy", "safetensors", "tokenizers<1", "jinja2", "huggingface_hub"]
+# requires-python = ">=3.10"
+# dependencies = ["torch", "transformers>=5.27,<6"]
 # ///
 """Llama 3 batch decoding with PagedAttention, in a file that needs no other.
 
-    pip install torch numpy safetensors "tokenizers<1" jinja2 huggingface_hub
+    pip install torch "transformers>=5.27,<6"
     python llama3-minimal.py 8                      # or, with no install: uv run ...
     python llama3-minimal.py 8 --block-size 8192    # the same, as if there were no paging
 
@@ -16,30 +17,37 @@ blocks. A sequence takes another when its last is full, and lists them in a bloc
     block table           [        7,                   3,                 9      ]
 
 Counting from 0, "bends" is at position 6: table entry 1, which is block 3, at offset 2.
-Shapes: T new tokens of all sequences, H query heads, G key/value heads, D head size.
+
+Only a sequence's last block has empty slots, so each wastes less than one block, and
+many more sequences fit. That buys throughput: a step spends much of its time reading the
+weights from memory, and one reading serves the whole batch.
+
+Shapes: T new tokens in a step, H query heads, G key/value heads, D head size.
 """
 
 import argparse
+import io
 import json
+import logging
 import math
 import sys
 import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, cycle, islice
 from pathlib import Path
-from types import SimpleNamespace as Model  # its settings and weights, filled by `load`
-from typing import Any
 
 import torch
-from huggingface_hub import errors, hf_hub_download
-from jinja2.sandbox import SandboxedEnvironment as Jinja
-from safetensors.torch import load_file
-from tokenizers import Tokenizer
+import transformers  # only reads the model's files: all the arithmetic is below
 from torch import Tensor
-
-GPU = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
-DTYPE = torch.bfloat16 if GPU >= (8, 0) else torch.float32
-HAS_FLASH = GPU >= (8, 0) and torch.__version__ >= "2.13"  # it compares as a version
+from transformers import LlamaForCausalLM as Model
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 # ---- Llama 3 -------------------------------------------------------------------------
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # attend(layer, q, k, v)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -52,31 +60,49 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
-def forward(model: Model, batch: "Batch", cache: "KVCache") -> Tensor:
-    """Each sequence's scores for its next token. Part 1 has `batch` and `cache`."""
-    x = model.embed_tokens[batch.ids]  # (T, width)
-    angles = batch.positions[:, None, None] * model.rope_frequencies  # (T, 1, D/2)
+def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend) -> Tensor:
+    """Logits for the tokens at the indices `last`. Only `attend` uses the KV cache."""
+    llama = model.model
+    eps = model.config.rms_norm_eps
+    by_head = len(ids), -1, model.config.head_dim
+    x = llama.embed_tokens.weight[ids]  # (T, dim)
+    angles = positions[:, None, None] * llama.rotary_emb.inv_freq  # (T, 1, D/2)
     cos, sin = angles.cos().type_as(x), angles.sin().type_as(x)
-    for layer, w in enumerate(model.layers):
-        h = rms_norm(x, w.input_layernorm, model.eps)
-        q = (h @ w.q_proj.T).view(len(x), -1, model.head_dim)  # (T, H, D)
-        k = (h @ w.k_proj.T).view(len(x), -1, model.head_dim)  # (T, G, D)
-        v = (h @ w.v_proj.T).view(len(x), -1, model.head_dim)  # (T, G, D)
-        attended = cache.attend(batch, layer, rope(q, cos, sin), rope(k, cos, sin), v)
-        x = x + attended.flatten(1) @ w.o_proj.T
-        h = rms_norm(x, w.post_attention_layernorm, model.eps)
-        gate = torch.nn.functional.silu(h @ w.gate_proj.T)
-        x = x + (gate * (h @ w.up_proj.T)) @ w.down_proj.T
-    last = torch.tensor(batch.q_lens).cumsum(0) - 1  # each sequence's newest token
-    return torch.matmul(rms_norm(x[last], model.norm, model.eps), model.lm_head.T)
+    for index, layer in enumerate(llama.layers):
+        h = rms_norm(x, layer.input_layernorm.weight, eps)
+        q = (h @ layer.self_attn.q_proj.weight.T).view(by_head)  # (T, H, D)
+        k = (h @ layer.self_attn.k_proj.weight.T).view(by_head)  # (T, G, D)
+        v = (h @ layer.self_attn.v_proj.weight.T).view(by_head)  # (T, G, D)
+        attended = attend(index, rope(q, cos, sin), rope(k, cos, sin), v)
+        x = x + attended.flatten(1) @ layer.self_attn.o_proj.weight.T
+        h = rms_norm(x, layer.post_attention_layernorm.weight, eps)
+        gate = torch.nn.functional.silu(h @ layer.mlp.gate_proj.weight.T)
+        x = x + (gate * (h @ layer.mlp.up_proj.weight.T)) @ layer.mlp.down_proj.weight.T
+    return torch.matmul(rms_norm(x[last], llama.norm.weight, eps), model.lm_head.weight.T)
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+    """softmax(q.k / sqrt(D)).v within one sequence, for the queries at `positions`."""
+    group = q.shape[1] // k.shape[1]  # this many query heads share a key/value head
+    k = k.repeat_interleave(group, dim=1).transpose(0, 1)  # (H, keys, D)
+    v = v.repeat_interleave(group, dim=1).transpose(0, 1)
+    scores = q.transpose(0, 1) @ k.mT / math.sqrt(q.shape[-1])  # (H, queries, keys)
+    is_later = torch.arange(k.shape[1], device=q.device) > positions[:, None]
+    weights = scores.masked_fill(is_later, -math.inf).softmax(-1)
+    return (weights @ v).transpose(0, 1)  # (queries, H, D)
 
 
 # ---- 1. Paging: where a token's key and value are kept -------------------------------
 
 
 class Sequence:
-    def __init__(self, prompt: list[int], max_new_tokens: int) -> None:
-        self.tokens, self.max_length = list(prompt), len(prompt) + max_new_tokens
+    """A prompt and its answer so far."""
+
+    def __init__(self, question: str, prompt: list[int], max_new_tokens: int) -> None:
+        self.question = question
+        self.prompt = prompt  # the question as tokens
+        self.tokens = list(prompt)  # the answer is appended
+        self.max_length = len(prompt) + max_new_tokens
         self.block_table: list[int] = []  # the blocks that hold its tokens, in order
         self.num_computed = 0  # how many tokens have their keys and values in the cache
 
@@ -85,216 +111,339 @@ class BlockPool:
     """Hands out blocks, which are only numbers: 7 is block 7 in every layer."""
 
     def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.free, self.block_size = list(range(num_blocks)), block_size
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.free = deque(range(num_blocks))
 
     def allocate(self, seq: Sequence) -> bool:
-        """Add the blocks that seq lacks. If too few are free, add none and say so."""
+        """Give each of seq's tokens a slot, or else change nothing and return False."""
         missing = math.ceil(len(seq.tokens) / self.block_size) - len(seq.block_table)
         if missing > len(self.free):
             return False
-        seq.block_table += [self.free.pop() for _ in range(missing)]
+        for _ in range(missing):
+            seq.block_table.append(self.free.popleft())  # any free block would do
         return True
 
     def release(self, seq: Sequence) -> None:
-        self.free += seq.block_table
-        seq.block_table, seq.num_computed = [], 0
+        self.free.extendleft(seq.block_table)  # they are the next to be taken
+        seq.block_table = []
+        seq.num_computed = 0
 
 
-def translate(block_table: list[int], position: Tensor, block_size: int) -> Tensor:
-    """Positions to slots, numbered through the whole pool: "bends" has 3 * 4 + 2."""
-    block = torch.tensor(block_table)[position // block_size]
-    return block * block_size + position % block_size
+def translate(block_table: list[int], position: int, block_size: int) -> tuple[int, int]:
+    """A token's slot. With blocks of 16, position 37 is at (block_table[2], 5)."""
+    logical, offset = divmod(position, block_size)
+    return block_table[logical], offset
 
 
 class Batch:
-    """A step's input: the new tokens of several sequences, laid end to end."""
+    """A step's input as tensors. The new tokens of all its sequences lie end to end."""
 
-    def __init__(self, seqs: list[Sequence], block_size: int) -> None:
-        self.q_lens = [len(seq.tokens) - seq.num_computed for seq in seqs]  # how many new
-        self.tables = [torch.tensor(seq.block_table).int() for seq in seqs]  # for a GPU
-        self.read_slots, ids, positions, write_slots = [], [], list[int](), []
-        for seq in seqs:  # it reads all its tokens' slots, and writes only the new ones'
-            slots = translate(seq.block_table, torch.arange(len(seq.tokens)), block_size)
-            self.read_slots.append(slots)
-            write_slots.append(slots[seq.num_computed :])
-            ids += seq.tokens[seq.num_computed :]
-            positions += range(seq.num_computed, len(seq.tokens))
-        self.ids, self.positions = torch.tensor(ids), torch.tensor(positions)  # (T,)
-        self.write_slots = torch.cat(write_slots)  # (T,)
+    def __init__(self, seqs: list[Sequence], block_size: int, device: torch.device) -> None:
+        ints = partial(torch.tensor, dtype=torch.int32, device=device)
+        # For each of the T new tokens: what it is, and the slot for its key and value.
+        new = [(seq, p) for seq in seqs for p in range(seq.num_computed, len(seq.tokens))]
+        self.ids = ints([seq.tokens[p] for seq, p in new])
+        self.positions = ints([p for _, p in new])
+        slots = [translate(seq.block_table, p, block_size) for seq, p in new]
+        self.blocks, self.offsets = ints(slots).unbind(1)
+        # For each sequence: its table, padded, and how many queries and keys it has.
+        width = max(len(seq.block_table) for seq in seqs)
+        self.block_tables = ints([(seq.block_table + [0] * width)[:width] for seq in seqs])
+        self.q_lens = [len(seq.tokens) - seq.num_computed for seq in seqs]
+        self.k_lens = [len(seq.tokens) for seq in seqs]
+        self.cu_seqlens_q = ints([0, *accumulate(self.q_lens)])  # 6, 1 gives 0, 6, 7
+        self.cu_seqlens_k = ints([0, *accumulate(self.k_lens)])
+        self.last = self.cu_seqlens_q[1:] - 1  # where each sequence's newest token is
 
 
 def torch_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> Tensor:
-    """softmax(q.k / sqrt(D)).v. In each sequence, n new queries read t keys in all."""
-    out = []
-    for query, slots in zip(q.split(batch.q_lens), batch.read_slots, strict=True):
-        k = k_pool.flatten(0, 1).index_select(0, slots)  # (t, G, D), out of its blocks
-        v = v_pool.flatten(0, 1).index_select(0, slots)
-        query = query.unflatten(1, (k.shape[1], -1))  # (n, G, r, D): r heads share a key
-        scores = torch.einsum("ngrd,tgd->grnt", query, k) / math.sqrt(q.shape[-1])
-        if (n := len(query)) > 1:  # the last n keys are new: hide those after each query
-            scores[..., -n:] += scores.new_full((n, n), -math.inf).triu(1)
-        out.append(torch.einsum("grnt,tgd->ngrd", scores.softmax(-1), v))
-    return torch.cat(out).flatten(1, 2)  # (T, H, D)
-
-
-def flash_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> Any:
-    """The same on a GPU. flash-attn's kernel follows the tables, and copies nothing."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    q_lens, k_lens = batch.q_lens, [len(slots) for slots in batch.read_slots]
-    q_starts, k_starts = torch.tensor([[0, *q_lens], [0, *k_lens]]).cumsum(1).int()
-    return varlen_attn(
-        q, k_pool, v_pool, q_starts, k_starts, max(q_lens), max(k_lens),
-        block_table=torch.nn.utils.rnn.pad_sequence(batch.tables, batch_first=True),
-        seqused_k=k_starts.diff(),
-        window_size=(-1, 0),  # see all earlier tokens, and no later one
-        enable_gqa=True,  # G may be less than H
-        num_splits=1,  # avoids a bug in torch, which mixes up a small batch's sequences
-    )  # fmt: skip
+    """Copy each sequence's keys and values out of its blocks, then attend as usual."""
+    block_size = k_pool.shape[1]
+    rows_of = torch.arange(len(q), device=q.device).split(batch.q_lens)  # by sequence
+    out = torch.empty_like(q)  # (T, H, D)
+    for i, length in enumerate(batch.k_lens):
+        table = batch.block_tables[i, : math.ceil(length / block_size)]
+        # The first :length saves copying all of a huge block. The second drops empty slots.
+        k = k_pool[table, :length].flatten(0, 1)[:length]  # (length, G, D)
+        v = v_pool[table, :length].flatten(0, 1)[:length]
+        # A long prompt's scores would fill the memory, so take 128 queries at a time.
+        for rows in rows_of[i].split(128):
+            out[rows] = causal_attention(q[rows], k, v, batch.positions[rows])
+    return out
 
 
 class KVCache:
     """The memory behind the block numbers: per layer, a key pool and a value pool."""
 
     def __init__(self, model: Model, num_blocks: int, block_size: int) -> None:
-        shape = len(model.layers), num_blocks, block_size, model.kv_heads, model.head_dim
-        self.keys, self.values = torch.empty(2, *shape, dtype=DTYPE)
-        flash = HAS_FLASH and block_size % 256 == 0  # the kernel takes no other size
-        self.attention = flash_attention if flash else torch_attention
+        c = model.config
+        shape = c.num_hidden_layers, num_blocks, block_size, c.num_key_value_heads, c.head_dim
+        self.keys = torch.empty(shape, dtype=model.dtype, device=model.device)
+        self.values = torch.empty_like(self.keys)
+        self.attention = torch_attention  # on a GPU, `main` may put flash_attention here
 
     def attend(self, batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Write the new keys and values. Then each query reads its sequence's."""
-        k_pool, v_pool = self.keys[layer], self.values[layer]
-        k_pool.flatten(0, 1)[batch.write_slots] = k  # flattened, it is one row of slots
-        v_pool.flatten(0, 1)[batch.write_slots] = v
-        return self.attention(q, k_pool, v_pool, batch)
+        """Write all the new keys and values. Then each query reads its sequence's."""
+        self.keys[layer, batch.blocks, batch.offsets] = k
+        self.values[layer, batch.blocks, batch.offsets] = v
+        return self.attention(q, self.keys[layer], self.values[layer], batch)
 
 
 # ---- 2. Scheduling: who runs in the next step ----------------------------------------
+
+MAX_BATCH_TOKENS = 1024  # a step with this many starts no more prompts, to bound its memory
+
+
+@dataclass
+class Stats:
+    steps: int = 0
+    preemptions: int = 0
+    peak_running: int = 0
+    held_slots: int = 0  # in blocks taken from the pool, summed over the steps
+    empty_slots: int = 0  # those of them that hold no token
 
 
 class Scheduler:
     """First come, first served, with a new batch at every step: continuous batching."""
 
     def __init__(self, blocks: BlockPool, seqs: list[Sequence]) -> None:
-        self.blocks, self.waiting, self.running = blocks, list(seqs), list[Sequence]()
-        self.preemptions = self.peak = self.steps = self.held = self.filled = 0
+        self.blocks = blocks
+        self.waiting = deque(seqs)  # these hold no blocks
+        self.running: list[Sequence] = []  # oldest first
+        self.stats = Stats()
 
     def schedule(self) -> list[Sequence]:
-        """Give each running sequence a slot for its newest token. Then start others."""
-        while not all(self.blocks.allocate(seq) for seq in self.running):
-            youngest = self.running.pop()  # Out of blocks, so *preempt* it: it keeps its
-            self.blocks.release(youngest)  # text, and later recomputes keys and values.
-            self.waiting.insert(0, youngest)
-            self.preemptions += 1
-        while self.waiting and self.blocks.allocate(self.waiting[0]):
-            self.running.append(self.waiting.pop(0))
-        # For the printout: the slots held in tables and those filled, over all steps.
-        self.steps, self.peak = self.steps + 1, max(self.peak, len(self.running))
-        self.held += sum(len(s.block_table) for s in self.running) * self.blocks.block_size
-        self.filled += sum(len(s.tokens) for s in self.running)
+        """Give the running sequences slots, oldest first. Then start others."""
+        served = 0
+        while served < len(self.running):
+            has_slots = self.blocks.allocate(self.running[served])
+            if has_slots:
+                served += 1
+            else:
+                self.preempt(self.running[-1])  # the youngest, which may be this very one
+        new_tokens = len(self.running)  # they have one each
+        while self.waiting and new_tokens < MAX_BATCH_TOKENS:
+            seq = self.waiting[0]
+            has_slots = self.blocks.allocate(seq)
+            if not has_slots:
+                break
+            self.running.append(self.waiting.popleft())
+            new_tokens += len(seq.tokens) - seq.num_computed
+        self.measure()
         return list(self.running)
+
+    def preempt(self, seq: Sequence) -> None:
+        """Take seq's blocks away. It keeps its tokens, and will compute them again."""
+        self.stop(seq)
+        self.waiting.appendleft(seq)
+        self.stats.preemptions += 1
+
+    def stop(self, seq: Sequence) -> None:
+        self.running.remove(seq)
+        self.blocks.release(seq)
+
+    def measure(self) -> None:
+        """Count the waste: the empty slots at the end of each table."""
+        pool = self.blocks
+        self.stats.steps += 1
+        self.stats.peak_running = max(self.stats.peak_running, len(self.running))
+        self.stats.held_slots += (pool.num_blocks - len(pool.free)) * pool.block_size
+        for seq in self.running:
+            self.stats.empty_slots += len(seq.block_table) * pool.block_size - len(seq.tokens)
 
 
 @torch.inference_mode()  # no gradients will be needed
-def decode(model: Model, scheduler: Scheduler, cache: KVCache) -> None:
-    """A sequence computes its whole prompt in its first step, then one token in each."""
+def decode(
+    model: Model, scheduler: Scheduler, cache: KVCache, stop_tokens: set[int]
+) -> Iterator[Sequence]:
+    """A sequence computes its prompt in one step (prefill), then a token a step (decode)."""
     while scheduler.waiting or scheduler.running:
-        seqs = scheduler.schedule()  # 1. choose who runs, and give their tokens slots
-        batch = Batch(seqs, scheduler.blocks.block_size)
-        logits = forward(model, batch, cache)  # 2. run the model, which fills the slots
-        for seq, token in zip(seqs, logits.argmax(-1).tolist(), strict=True):
+        seqs = scheduler.schedule()  # 1. choose the batch, and give its tokens slots
+        batch = Batch(seqs, scheduler.blocks.block_size, model.device)
+        attend = partial(cache.attend, batch)  # 2. run the model, which fills those slots
+        logits = forward(model, batch.ids, batch.positions, batch.last, attend)
+        next_tokens = logits.argmax(-1).tolist()  # 3. take the likeliest next tokens
+        for seq, token in zip(seqs, next_tokens, strict=True):
             seq.num_computed = len(seq.tokens)
-            seq.tokens.append(token)  # 3. take the likeliest, and let the finished go
-            if token in model.stop_tokens or len(seq.tokens) >= seq.max_length:
-                scheduler.running.remove(seq)
-                scheduler.blocks.release(seq)
+            seq.tokens.append(token)
+            if token in stop_tokens or len(seq.tokens) >= seq.max_length:
+                yield seq  # finished: the caller prints it
+                scheduler.stop(seq)
 
 
-# ---- Loading and running. Nothing below is about paging but the sizes. ---------------
+# ---- On a GPU. A first reading may skip this, and all that follows. ------------------
+
+CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+DEVICE = "cuda" if CAPABILITY >= (7, 5) else "cpu"  # torch has no code for cards before the T4
+DTYPE = torch.bfloat16 if CAPABILITY >= (8, 0) else torch.float32
+HAS_FLASH = CAPABILITY >= (8, 0) and torch.__version__ >= "2.13"  # compared as versions
+if HAS_FLASH:
+    from torch.nn.attention.varlen import varlen_attn
 
 
-def find(name: str, file: str) -> Path:
-    """A model's file, from Hugging Face unless `name` is a folder. It may not exist."""
+def flash_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> Tensor:
+    """torch_attention with no copies: flash-attn's kernel follows the tables itself."""
+    # A lone new token has no later ones to hide. Told so, the kernel loads each key once
+    # for all the query heads that share it.
+    decoding = max(batch.q_lens) == 1
+    out = varlen_attn(
+        *(q, k_pool, v_pool, batch.cu_seqlens_q, batch.cu_seqlens_k),
+        max_q=max(batch.q_lens),
+        max_k=max(batch.k_lens),
+        seqused_k=batch.cu_seqlens_k.diff(),
+        block_table=batch.block_tables,
+        window_size=(-1, -1) if decoding else (-1, 0),  # keys seen (before, after); -1 is all
+        enable_gqa=True,  # G may be less than H
+        num_splits=1,  # or sequences get mixed up: github.com/pytorch/pytorch/issues/194167
+    )
+    assert isinstance(out, Tensor)
+    return out
+
+
+# ---- Running it ----------------------------------------------------------------------
+
+
+def read_model(name: str, offline: bool) -> tuple[Model, Tokenizer]:
+    how = {"local_files_only": offline, "trust_remote_code": False}
+    c = transformers.AutoConfig.from_pretrained(name, **how)
+    extras = [getattr(c, x, None) for x in ("attention_bias", "mlp_bias", "quantization_config")]
+    is_plain = c.model_type == "llama" and c.hidden_act == "silu" and not any(extras)
+    if not is_plain or c.rope_parameters["rope_type"] not in ("default", "llama3"):
+        raise ValueError("it is not a plain Llama 3 or SmolLM2")
+    # Where a tokenizer's file or a weight is missing, transformers makes one up.
+    transformers.utils.cached_file(name, "tokenizer.json", local_files_only=offline)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **how)
+    how |= {"use_kernels": False, "output_loading_info": True}  # kernels are code to download
+    model, report = Model.from_pretrained(name, dtype=DTYPE, attn_implementation="eager", **how)
+    if report["missing_keys"]:
+        raise ValueError(f"its weights lack {min(report['missing_keys'])}")
+    return model.to(DEVICE), tokenizer
+
+
+def load(name: str) -> tuple[Model, Tokenizer]:
+    """A model from a folder or from Hugging Face. Once it is cached, no network is used."""
+    is_path = Path(name).exists() or name.startswith((".", "/"))
+    if is_path and not Path(name, "config.json").exists():
+        raise ValueError("it is not a folder with a config.json, as in Hugging Face's format")
+    for library in "transformers", "huggingface_hub":
+        logging.getLogger(library).setLevel(logging.ERROR)
+    transformers.logging.disable_progress_bar()
     try:
-        return Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
-    except errors.EntryNotFoundError:
-        return Path(name, file)
+        return read_model(name, offline=True)
+    except OSError:
+        transformers.logging.enable_progress_bar()
+        return read_model(name, offline=False)
 
 
-def read(path: Path) -> Any:
-    return json.loads(path.read_bytes()) if path.exists() else {}
+def find_stop_tokens(model: Model, tokenizer: Tokenizer) -> set[int]:
+    """Every token that ends an answer. A fine-tune may name its own in only one place."""
+    added = tokenizer.get_added_vocab()
+    names = "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>"
+    stop_tokens = {added[name] for name in names if name in added}
+    for source in model.config, model.generation_config, tokenizer:
+        ids = source.eos_token_id  # a number, a list or None
+        stop_tokens.update([ids] if isinstance(ids, int) else ids or [])
+    return stop_tokens
 
 
-def load(name: str) -> Model:
-    c = read(find(name, "config.json"))
-    c |= c.get("rope_scaling") or c.get("rope_parameters") or {}
-    kind = c.get("rope_type", c.get("type", "default"))
-    altered = any(map(c.get, ["attention_bias", "mlp_bias", "quantization_config"]))
-    if c.get("model_type") != "llama" or kind not in ("default", "llama3") or altered:
-        sys.exit(f"error: {name} has no config.json of a plain Llama 3 or SmolLM2")
-    model = Model(layers=[Model() for _ in range(c["num_hidden_layers"])])
-    shards = read(find(name, "model.safetensors.index.json")).get("weight_map", {})
-    for file in set(shards.values()) or ["model.safetensors"]:
-        for key, weight in load_file(find(name, file)).items():
-            parts = key.split(".")  # such as model.layers.7.mlp.up_proj.weight
-            owner = model.layers[int(parts[2])] if "layers" in parts else model
-            setattr(owner, parts[-2], weight.to(torch.get_default_device(), DTYPE))
-    model.lm_head = getattr(model, "lm_head", model.embed_tokens)  # they may be one
-    model.eps, model.kv_heads = c["rms_norm_eps"], c["num_key_value_heads"]
-    model.head_dim = dim = len(model.layers[0].k_proj) // model.kv_heads
-    model.rope_frequencies = 1 / c["rope_theta"] ** (torch.arange(0, dim, 2) / dim)
-    if kind == "llama3":  # from 3.1 on, the slowest rotations are slowed further
-        turns = model.rope_frequencies * c["original_max_position_embeddings"] / math.tau
-        low, high = c["low_freq_factor"], c["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).clamp(0, 1)
-        model.rope_frequencies *= kept + (1 - kept) / c["factor"]
-    model.tokenizer = Tokenizer.from_file(str(find(name, "tokenizer.json")))
-    ends = torch.tensor((c | read(find(name, "generation_config.json")))["eos_token_id"])
-    model.stop_tokens = {*ends.flatten().tolist(), model.tokenizer.token_to_id("<|eot_id|>")}
-    return model
+def encode(tokenizer: Tokenizer, question: str) -> list[int]:
+    """A question in the model's chat format. Text such as <|eot_id|> in it stays text."""
+    if not tokenizer.chat_template:  # a base model, which continues the text
+        return list(tokenizer.encode(question, split_special_tokens=True))
+    chat = [{"role": "user", "content": question}]
+    how = {"add_generation_prompt": True, "sanitize_control_tokens": True}
+    return list(tokenizer.apply_chat_template(chat, **how)["input_ids"])
 
 
-def in_chat_template(name: str, questions: list[str]) -> list[str]:
-    names, file = read(find(name, "tokenizer_config.json")), find(name, "chat_template.jinja")
-    source = file.read_text("utf-8") if file.exists() else names["chat_template"]
-    template = Jinja(trim_blocks=True, lstrip_blocks=True).from_string(source)
-    names |= {"add_generation_prompt": True, "strftime_now": time.strftime}
-    return [template.render(names, messages=[{"role": "user", "content": q}]) for q in questions]
+def default_questions() -> list[str]:
+    """The first question of each chat in the ShareGPT file beside this one, if there is one."""
+    file = Path(__file__).with_name("sharegpt-filtered.json")
+    questions = []
+    for chat in json.loads(file.read_bytes()) if file.exists() else []:
+        asked = [t["value"] for t in chat["conversations"] if t["from"] in ("human", "user")]
+        if asked and asked[0].strip():
+            questions.append(asked[0])
+    return questions or ["Why is the sky blue?", "What is a computer virus?", "How do I make tea?"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("requests", type=int, nargs="?", default=4)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Answer N requests from a paged KV cache.")
+    parser.add_argument("requests", metavar="N", type=int, nargs="?")
+    parser.add_argument("--prompt", action="append", default=[], help="may be repeated")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--block-size", type=int, default=256 if HAS_FLASH else 16)
-    parser.add_argument("--kv-gb", type=float, default=3, help="memory for the KV cache")
+    kv_gb = 3 if torch.float32 == DTYPE else 1.5  # the same number of tokens either way
+    parser.add_argument("--kv-gb", type=float, default=kv_gb, help="memory for the KV cache")
     args = parser.parse_args()
-    torch.set_default_device("cuda" if GPU >= (7, 5) else None)  # None is the CPU
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    file = Path(__file__).with_name("sharegpt-filtered.json")  # in a clone
-    known = [chat["conversations"][0]["value"] for chat in read(file)]
-    own = ["Why is the sky blue?", "What is a computer virus?", "How do I make tea?"]
-    questions = ((known or own) * args.requests)[: args.requests]
-    model, texts = load(args.model), in_chat_template(args.model, questions)
-    prompts = model.tokenizer.encode_batch(texts, add_special_tokens=False)
-    seqs = [Sequence(prompt.ids, args.max_new_tokens) for prompt in prompts]
-    slot_bytes = 2 * len(model.layers) * model.kv_heads * model.head_dim * DTYPE.itemsize
-    num_blocks = int(args.kv_gb * 1e9) // (args.block_size * slot_bytes)
-    if max(seq.max_length for seq in seqs) - 1 > num_blocks * args.block_size:
+    if args.requests is None:
+        args.requests = len(args.prompt) or 4
+    for number in args.requests, args.max_new_tokens, args.block_size, args.kv_gb:
+        if not 0 < number < math.inf:
+            sys.exit(f"error: N, --max-new-tokens and the sizes must be above 0, not {number}")
+    if not all(text.strip() for text in args.prompt):
+        sys.exit("error: --prompt is empty")
+    return args
+
+
+def make_sequences(args: argparse.Namespace, tokenizer: Tokenizer, context: int) -> list[Sequence]:
+    seqs = []
+    for question in islice(cycle(args.prompt or default_questions()), args.requests):
+        seq = Sequence(question, encode(tokenizer, question), args.max_new_tokens)
+        if seq.max_length <= context:
+            seqs.append(seq)
+        else:
+            needs = f"{question[:30]!r} and --max-new-tokens make {seq.max_length:,} tokens"
+            print(f"error: {needs}, over the model's {context:,}", file=sys.stderr)
+    return seqs
+
+
+def main() -> int:
+    args = parse_arguments()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack an answer's alphabet
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
+    try:
+        model, tokenizer = load(args.model)
+        c = model.config
+        seqs = make_sequences(args, tokenizer, c.max_position_embeddings)
+        slot_bytes = 2 * c.num_hidden_layers * c.num_key_value_heads * c.head_dim * DTYPE.itemsize
+        num_blocks = int(args.kv_gb * 1e9) // (args.block_size * slot_bytes)
+        cache = KVCache(model, num_blocks, args.block_size)
+    except Exception as error:  # the libraries raise many kinds, some with pages of advice
+        cause = str(error).strip().partition("\n")[0]
+        sys.exit(f"error: cannot run {args.model}: {cause}")
+    if not seqs:
+        return 1
+    if max(seq.max_length for seq in seqs) > num_blocks * args.block_size:
         sys.exit("error: a request is larger than the whole pool: raise --kv-gb")
-    s, began = Scheduler(BlockPool(num_blocks, args.block_size), seqs), time.time()
-    decode(model, s, KVCache(model, num_blocks, args.block_size))
-    answers = [seq.tokens[seq.max_length - args.max_new_tokens :] for seq in seqs]
-    n, tokens, seconds = len(answers), sum(map(len, answers)), time.time() - began
-    for question, answer in zip(questions, answers, strict=True):
-        print(repr(question[:72]), model.tokenizer.decode(answer), "-" * 80, sep="\n")
-    empty, held = (x * slot_bytes / s.steps / 1e6 for x in (s.held - s.filled, s.held))
-    print(f"Answered: {n} of {n} requests, {s.peak} at once, {s.preemptions} preemptions")
-    print(f"Speed: {tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.0f} a second")
-    print(f"Fragmented Memory: {empty:.2f} MB ({empty / held:.1%}) of the {held:.2f} MB set aside")
+    if HAS_FLASH and args.block_size % 256 == 0:
+        cache.attention = flash_attention
+        print("flash-attn's blocks hold at least 256 tokens. --block-size 16 wastes far less.")
+
+    scheduler = Scheduler(BlockPool(num_blocks, args.block_size), seqs)
+    began = time.perf_counter()
+    for seq in decode(model, scheduler, cache, find_stop_tokens(model, tokenizer)):
+        answer = tokenizer.decode(seq.tokens[len(seq.prompt) :], skip_special_tokens=True)
+        print(f"{seq.question[:72]!r}\n{answer}\nblock table: {seq.block_table}\n{'-' * 80}")
+    seconds = time.perf_counter() - began
+
+    stats = scheduler.stats
+    tokens = sum(len(seq.tokens) - len(seq.prompt) for seq in seqs)
+    empty_mb = stats.empty_slots / stats.steps * slot_bytes / 1e6  # in the average step
+    held_mb = stats.held_slots / stats.steps * slot_bytes / 1e6
+    print(
+        f"Answered: {len(seqs):,} of {args.requests:,} requests, "
+        f"{stats.peak_running:,} at once, {stats.preemptions:,} preemptions\n"
+        f"Throughput: {tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.0f} tokens/s\n"
+        f"Fragmented Memory: {empty_mb:.2f} MB ({empty_mb / held_mb:.1%}) of the {held_mb:.2f} MB "
+        f"set aside, {empty_mb / 1000 / args.kv_gb:.1%} of the {args.kv_gb:.2f} GB budget"
+    )
+    return 0 if len(seqs) == args.requests else 1
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:  # the finished answers are already printed
+        sys.exit(130)

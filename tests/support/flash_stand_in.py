@@ -104,16 +104,18 @@ def torch_varlen(
     q, k, v, cu_q, cu_k, max_q, max_k, causal, scale, window, gqa, seqused_k, table, num_splits,
 ):  # fmt: skip
     """torch 2.13's operator over the same kernel, with its fault (pytorch#194167)."""
-    require(causal and list(window) == [-1, 0] and gqa, "not imitated")
+    require((causal, list(window)) in [(True, [-1, 0]), (False, [-1, -1])] and gqa, "not imitated")
+    calls["packed" if max_q == 1 and not causal else "unpacked"] += 1
     lengths = _integers("seqused_k", seqused_k, (len(cu_q) - 1,), q.device)
     if table is None:
         _check_operands(q, k[None], v[None])
         starts = _integers("cu_seq_k", cu_k, cu_q.shape, q.device)
         each = zip(q.split(cu_q.diff().tolist()), starts, lengths, strict=False)
-        out = torch.cat([_attend(new, k[at:][:n], v[at:][:n], True, scale) for new, at, n in each])
+        rows = [_attend(new, k[at:][:n], v[at:][:n], causal, scale) for new, at, n in each]
+        out = torch.cat(rows)
     else:
         require(cu_k.diff().tolist() == lengths, "cu_seq_k and seqused_k disagree")
-        middle = None, None, table, None, max_q, max_k, 0, scale, False, True, -1, -1, 0
+        middle = None, None, table, None, max_q, max_k, 0, scale, False, causal, -1, -1, 0
         out = varlen_fwd(q, k, v, None, cu_q, cu_k, *middle, False, None)[0]
     if num_splits != 1 and max_q == 1:  # every sequence overwrites the first
         out[0] = out[-1]
