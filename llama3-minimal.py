@@ -1,10 +1,10 @@
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["torch", "transformers>=5.27,<6"]
+# dependencies = ["torch", "transformers>=5.20,<6"]
 # ///
 """Llama 3 batch decoding with PagedAttention, in a file that needs no other.
 
-    pip install torch "transformers>=5.27,<6"
+    pip install torch "transformers>=5.20,<6"
     python llama3-minimal.py 8                      # or, with no install: uv run ...
     python llama3-minimal.py 8 --block-size 8192    # the same, as if there were no paging
 
