@@ -1,34 +1,30 @@
 """The lab as a student and a teacher use it. test_lab_checks.py tests the judging."""
 
 import ast
+import inspect
 import json
 import os
 import re
+import subprocess
 
 import pytest
 from support import ROOT, assert_one_message, command, greedy, process, tokens
+from support.labs import fill_in, grade_in_this_process, messages, run_file, stored, todays
 
-from paged_llama.tools.lab import command as blank
 from paged_llama.tools.lab import grader, worker
-from paged_llama.tools.lab.contracts import STAGES
+from paged_llama.tools.lab.blank import blank, functions
+from paged_llama.tools.lab.checks import addresses, attention, kernel, pool, scheduling
+from paged_llama.tools.lab.checks.table import CHECKS
+from paged_llama.tools.lab.stages import KERNEL, PAGED
 
-SCRIPT = (ROOT / "llama3-paged.py").read_text("utf-8")
-BLANK = blank.blank(SCRIPT)
+SCRIPT = PAGED.source.read_text("utf-8")
+BLANK = todays(PAGED)
 DOC = (ROOT / "docs" / "lab.md").read_text("utf-8")
-FROZEN = (ROOT / "tests" / "support" / "frozen_paged.py").read_text("utf-8")
 SOLUTION = (ROOT / "tests" / "support" / "lab_solution.py").read_text("utf-8")
 
 
-def solved(stages=7, solution=SOLUTION):
-    """The student's file, with the solution's functions for the first so many stages."""
-    lines, answers = BLANK.split("\n"), blank.functions(ast.parse(solution))
-    names = {name for stage in STAGES[:stages] for name in stage.contracts}
-    stubs = [(node, name) for name, node in blank.functions(ast.parse(BLANK)).items()]
-    for stub, name in sorted(stubs, key=lambda each: -each[0].lineno):
-        if name in names:
-            answer = solution.split("\n")[answers[name].lineno - 1 : answers[name].end_lineno]
-            lines[stub.lineno - 1 : stub.end_lineno] = answer
-    return "\n".join(lines)
+def solved(stages=7):
+    return fill_in(BLANK, SOLUTION, stages)
 
 
 def stage_1(body):
@@ -66,32 +62,54 @@ def test_bad_input_gets_one_message(tmp_path, monkeypatch):
     assert_one_message(command("lab", tmp_path, "--json"), 2, "goes with --check")
     assert os.listdir(tmp_path) == ["file"]
     with pytest.raises(ValueError, match="no longer has translate"):
-        blank.blank(SCRIPT.replace("def translate", "def look_up"))
+        blank(SCRIPT.replace("def translate", "def look_up"), PAGED)
 
 
-def test_the_file_is_the_script_less_the_answers():
-    before, after = (blank.functions(ast.parse(source)) for source in (SCRIPT, BLANK))
-    left_out = {name for stage in STAGES for name in stage.contracts}
+@pytest.mark.parametrize("lab", [PAGED, KERNEL], ids=lambda lab: lab.name)
+def test_the_file_is_the_original_less_the_answers(lab):
+    source = todays(lab)
+    before = functions(lab.source.read_text("utf-8"))
+    after = functions(source)
+    left_out = {contract.function for stage in lab.stages for contract in stage.contracts}
     assert before.keys() == after.keys()
     for name, node in after.items():
         if name in left_out:
             assert [ast.unparse(each) for each in node.body[1:]] == ["raise NotImplementedError"]
-            assert "#" not in ast.get_source_segment(BLANK, node)
+            assert "#" not in ast.get_source_segment(source, node)
         else:
             assert ast.dump(node) == ast.dump(before[name])
+
+
+@pytest.mark.parametrize("lab", [PAGED, KERNEL], ids=lambda lab: lab.name)
+def test_no_part_of_an_answer_is_left_in_a_function_of_its_own(lab):
+    """Whatever is given is either used by the given code, or offered by a contract."""
+    source = todays(lab)
+    original = lab.source.read_text("utf-8")
+    left_out = {contract.function for stage in lab.stages for contract in stage.contracts}
+    for name in functions(source).keys() - left_out:
+        use = re.compile(rf"(?<!def )\b{name.split('.')[-1]}\(")
+        assert use.search(source) or not use.search(original), name
+
+
+def test_every_check_is_in_the_table():
+    listed = {check.run for stages in CHECKS.values() for stage in stages for check in stage}
+    for module in (addresses, attention, kernel, pool, scheduling):
+        for name in functions(inspect.getsource(module)):
+            assert name.startswith("_") or getattr(module, name) in listed, name
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stages", range(8))
 def test_each_stage_passes_before_the_next_is_begun(student, stages):
-    messages = list(worker.messages(str(student(solved(stages)))))
-    assert messages[:stages] == [""] * stages
-    assert all(text.startswith("not written yet") for text in messages[stages:]), messages
+    got = messages(student(solved(stages)), PAGED)
+    assert got[:stages] == [""] * stages
+    assert all(text.startswith("not written yet") for text in got[stages:]), got
 
 
-@pytest.mark.slow
-def test_the_documented_failure_is_what_is_printed(student):
-    source = solved(2, FROZEN).replace("pop())\n        seq.num_computed = 0", "pop())")
+def test_the_documented_failure_is_what_is_printed(student, monkeypatch):
+    grade_in_this_process(monkeypatch)
+    source = fill_in(BLANK, stored(2, "solved"), 2)
+    source = source.replace("pop())\n        seq.num_computed = 0", "pop())")
     result = command("lab", student(source).parent, "--check")
     assert result.status == 1
     assert re.findall("passed|FAILED|not written", result.out)[:3] == [
@@ -116,7 +134,7 @@ def test_the_documented_failure_is_what_is_printed(student):
 )
 def test_an_exception_or_an_endless_loop_is_shown_with_its_line(student, body, words):
     source, line = stage_1(body)
-    message, last = next(worker.messages(str(student(source)))), body.splitlines()[-1]
+    message, last = next(worker.messages(str(student(source)), PAGED)), body.splitlines()[-1]
     assert words in message and re.search(rf"line {line}\b.*: {re.escape(last)}$", message)
 
 
@@ -132,7 +150,7 @@ def test_an_exception_or_an_endless_loop_is_shown_with_its_line(student, body, w
 )
 def test_so_is_a_hang_a_crash_or_a_question(student, monkeypatch, body, words):
     if "sleep" in body:  # filling 2 GB can take longer than this
-        monkeypatch.setattr(grader, "PATIENCE", 5)
+        monkeypatch.setattr(grader, "MAX_SECONDS", 5)
     source, line = stage_1(body)
     result = command("lab", student(source), "--check")
     assert result.status == 1 and words in result.out
@@ -140,80 +158,96 @@ def test_so_is_a_hang_a_crash_or_a_question(student, monkeypatch, body, words):
 
 
 @pytest.mark.slow
-def test_the_teachers_loop_grades_every_submission(student, tmp_path):
+def test_the_teachers_loop_grades_each_file_as_the_lab_that_it_is(
+    student, tmp_path, monkeypatch, capsys
+):
+    kernel_lab = stored(2, "solved", "blockwise.py")
     student(solved(3) + "print('noise')", "submissions/a/llama3-paged.py")
+    student(kernel_lab, "submissions/a/blockwise.py")
     student("", "submissions/b é.py").write_text(SCRIPT, "utf-16")
-    student(SCRIPT.replace("import hashlib", "import os; os._exit(0)"), "submissions/c.py")
-    loop = re.search("```python\n(.*?)```", DOC, re.DOTALL)[1]
-    result = process("-c", loop, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert re.findall(r"\d of 7", result.out) == ["3 of 7", "0 of 7", "0 of 7"], result.err
+    student(kernel_lab + "(", "submissions/c, renamed and broken.py")
+    student("", "submissions/d/blockwise.py")
+    student(solved(1), "submissions/e/blockwise.py")
+
+    def run_here(words, **how):
+        assert words[1:3] == ["-m", "paged_llama"]
+        return subprocess.CompletedProcess(words, 0, command(*words[3:]).out)
+
+    grade_in_this_process(monkeypatch)
+    monkeypatch.setattr(subprocess, "run", run_here)
+    monkeypatch.chdir(tmp_path)
+    exec(re.search("```python\n(.*?)```", DOC, re.DOTALL)[1], {})
+    rows = re.findall(r"\d of \d", capsys.readouterr().out)
+    assert rows == ["4 of 4", "3 of 7", "0 of 7", "0 of 4", "0 of 4", "1 of 7"]
+
+
+@pytest.mark.slow
+def test_a_file_that_ends_python_with_status_0_passes_nothing(student):
+    result = command("lab", student("import os; print('noise'); os._exit(0)"), "--check", "--json")
+    assert [stage["passed"] for stage in result.json["stages"]] == [False] * 7
 
 
 def test_a_file_saved_as_utf_16_is_told_so(student):
     (path := student("")).write_text(SCRIPT, "utf-16")
-    assert "UTF-16, so save it as UTF-8" in next(worker.messages(str(path)))
+    assert "UTF-16, so save it as UTF-8" in next(worker.messages(str(path), PAGED))
 
 
 @pytest.mark.slow
-def test_the_script_passes():
+def test_the_script_passes(monkeypatch):
+    grade_in_this_process(monkeypatch)
     result = command("lab", ROOT, "--check", "--json")
-    stages = [{"name": stage.name, "passed": True, "message": ""} for stage in STAGES]
+    stages = [{"name": stage.name, "passed": True, "message": ""} for stage in PAGED.stages]
     assert (result.status, result.json) == (0, {"stages": stages})
 
 
+PROMPTS = [tokens(18) + tokens(count) for count in (2, 9, 5)]
+
+
 @pytest.fixture
-def run(tiny, tmp_path):
-    """Run a student's file from another folder, on a pool small enough to preempt."""
-    prompts = [tokens(18) + tokens(count) for count in (2, 9, 5)]
-    (tmp_path / "p.json").write_text(json.dumps([{"prompt_token_ids": p} for p in prompts]))
-    fixed = "3 --prompts p.json --max-new-tokens 20 --ignore-eos --device cpu --json"
-    fixed += " --num-blocks 16 --block-size 4 --attention torch"
-
-    def run(path, *flags, package=ROOT):
-        env = os.environ | {"PYTHONPATH": str(package)}
-        return process(path, *fixed.split(), "--model", tiny, *flags, cwd=tmp_path, env=env)
-
-    run.right = [[greedy(tiny, prompt, 20)] for prompt in prompts]
-    return run
+def flags(tiny, tmp_path):
+    """A run on a pool that is small enough to preempt."""
+    path = tmp_path / "prompts.json"
+    path.write_text(json.dumps([{"prompt_token_ids": prompt} for prompt in PROMPTS]))
+    fixed = "3 --max-new-tokens 20 --ignore-eos --device cpu --json --num-blocks 16 --block-size 4"
+    return [*fixed.split(), "--attention", "torch", "--model", tiny, "--prompts", path]
 
 
-@pytest.mark.slow
-def test_the_file_refuses_what_it_cannot_run_yet(student, run):
-    assert_one_message(run(student(solved(4))), 2, "stage 5", "not written yet", "--check")
-    assert_one_message(run(student(solved(5)), "--samples", 2), 2, "--samples needs part 3")
+def test_the_file_refuses_what_it_cannot_run_yet(student, flags, monkeypatch):
+    grade_in_this_process(monkeypatch)
+    result = run_file(student(solved(4)), *flags)
+    assert_one_message(result, 2, "stage 5", "not written yet", "--check")
+    result = run_file(student(solved(5)), *flags, "--samples", 2)
+    assert_one_message(result, 2, "--samples needs part 3")
 
 
-@pytest.mark.slow
-def test_parts_1_and_2_run_the_model_on_the_plain_pool(student, run):
-    result = run(student(solved(5)))
-    assert result.answers == run.right and "plain BlockPool" in result.err
+def test_parts_1_and_2_run_the_model_on_the_plain_pool(student, flags, tiny, monkeypatch):
+    grade_in_this_process(monkeypatch)
+    path = student(solved(5))
+    summary = command("lab", path, "--check").out
+    assert "Parts 1 and 2 pass" in summary and "--samples" not in summary
+    result = run_file(path, *flags)
+    assert result.answers == [[greedy(tiny, prompt, 20)] for prompt in PROMPTS]
+    assert "plain BlockPool" in result.err
     assert result.stats["preemptions"] and not result.stats["cached_prompt_tokens"]
 
 
 @pytest.mark.slow
-def test_a_finished_lab_shares_blocks_from_an_installed_wheel(student, run, installed, tmp_path):
+def test_a_finished_lab_shares_blocks_from_an_installed_wheel(
+    student, flags, tiny, installed, tmp_path
+):
     env = os.environ | {"PYTHONPATH": str(installed)}
     assert process("-m", "paged_llama", "lab", "fresh", cwd=tmp_path, env=env).status == 0
     assert (tmp_path / "fresh" / "llama3-paged.py").read_text("utf-8") == BLANK
-    result = run(student(solved()), "--samples", 2, package=installed)
-    assert result.answers == [answer * 2 for answer in run.right]
+    result = process(student(solved()), *flags, "--samples", 2, cwd=tmp_path, env=env)
+    assert result.answers == [[greedy(tiny, prompt, 20)] * 2 for prompt in PROMPTS]
     assert all(result.stats[n] for n in ("preemptions", "cached_prompt_tokens", "copied_blocks"))
 
 
 @pytest.mark.slow
-def test_a_folder_of_version_1_still_grades_and_runs(student, run):
-    ending = "    from paged_llama.tools.lab import runner\n\n    runner.main(__name__)"
-    path = student(FROZEN.replace('    cli.main("paged", generate)', ending))
-    stages = command("lab", path.parent, "--check", "--json").json["stages"]
-    assert [stage["passed"] for stage in stages] == [True] * 7
-    assert run(path, "--samples", 2).answers == [answer * 2 for answer in run.right]
-
-
-@pytest.mark.slow
-def test_the_finishing_command_needs_every_stage(student):
+def test_the_finishing_command_needs_every_stage(student, monkeypatch):
+    grade_in_this_process(monkeypatch)
     path = student(solved())
     line = command("lab", path.parent, "--check").out.splitlines()[-1]
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
-    result = process(path, *line.split(".py'")[1].split(), "--device", "cpu", "--json", env=env)
+    result = run_file(path, *line.split(".py'")[1].split(), "--device", "cpu", "--json")
     assert all(result.stats[n] for n in ("preemptions", "cached_prompt_tokens", "copied_blocks"))
     assert result.answers[0][0] != result.answers[0][1]

@@ -1,11 +1,17 @@
 """The lab's checks catch wrong edits of a solution, and pass those that are merely different."""
 
 import pytest
-from support import ROOT
+from support.labs import fill_in, messages, stored, todays
 
 from paged_llama.tools.lab import worker
+from paged_llama.tools.lab.checks.table import CHECKS
+from paged_llama.tools.lab.stages import PAGED
+from paged_llama.tools.lab.student import StudentFile
 
-SCRIPT = (ROOT / "tests" / "support" / "frozen_paged.py").read_text("utf-8")
+# The edits are made in a stored solution, so that llama3-paged.py can be reworded freely. Its
+# functions are then put into today's blank file as well.
+SOLUTION = stored(1, "solved")
+TODAYS_BLANK = todays(PAGED)
 ATTEND = "out.append(kernels.causal_attention(query, k, v))"
 SDPA = (
     "out.append(torch.nn.functional.scaled_dot_product_attention("
@@ -137,6 +143,9 @@ MISTAKES = {
         7, "hash_of: {0: h1, 1: h1}", "logical) not in self.block_of", "logical)",
     ),
     "float32 whatever it is given": (4, "bfloat16", "torch.cat(out)", "torch.cat(out).float()"),
+    "scales q in place": (
+        4, "q to be left as it was", ATTEND, ATTEND.replace("query, k", "query.mul_(2), k / 2"),
+    ),
     "ignores self.attention": (4, "self.attention", READ, READ.replace("self.", "torch_")),
     "heads paired wrongly": (
         4, "h % G", ATTEND, ATTEND.replace("k, v", "k.repeat(1, 3, 1), v.repeat(1, 3, 1)"),
@@ -163,14 +172,15 @@ ALSO_RIGHT = {
         "self.stats.preemptions += 1", "pass", "max(seq.num_lost, seq.num_computed)", "0",
     ),
     "ordinary habits": (
-        "import hashlib",
-        "import hashlib, io, sys\nsys.stdout.reconfigure(encoding='utf-8')\n"
-        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer)",
+        f"return {ROUNDED_UP}",
+        "import io, sys; sys.stdout.reconfigure(encoding='utf-8'); "
+        f"sys.stdout = io.TextIOWrapper(sys.stdout.buffer); return {ROUNDED_UP}",
     ),
     "last freed, first taken": (TAKE, "self.free.popitem()[0]"),
     "any free block": (
-        "import hashlib", "import hashlib, random",
-        TAKE, "(b := random.Random(len(self.free)).choice(list(self.free)), self.free.pop(b))[0]",
+        f"return {TAKE}",
+        "import random; block = random.Random(len(self.free)).choice(list(self.free)); "
+        "del self.free[block]; return block",
     ),
     "another victim, release order, key and attention": (
         "candidates[-1]", "min(candidates, key=lambda seq: len(seq.tokens))",
@@ -190,30 +200,43 @@ ALSO_RIGHT = {
 }  # fmt: skip
 
 
-@pytest.fixture
-def first_failure(tmp_path):
-    def check(*edits):
-        source = SCRIPT
-        for old, new in zip(edits[::2], edits[1::2], strict=True):
-            assert source.count(old) == 1, old
-            source = source.replace(old, new)
-        (path := tmp_path / "edited.py").write_text(source, "utf-8")
-        return next(
-            ((n, text) for n, text in enumerate(worker.messages(str(path)), 1) if text), None
-        )
-
-    return check
+def edited(*edits):
+    source = SOLUTION
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
 
 
-@pytest.mark.slow
+def first_failure(path, stages):
+    """The stage and the report of the first check that fails, without running any after it."""
+    student = StudentFile(str(path))
+    student.load()
+    for stage in stages:
+        for check in CHECKS["paged"][stage - 1]:
+            report = worker.run_check(check, student)
+            if report:
+                return stage, report
+    return None, ""
+
+
 @pytest.mark.parametrize("name", MISTAKES)
-def test_a_mistake_fails_its_own_stage_first(first_failure, name):
+def test_a_mistake_fails_its_own_stage_first(tmp_path, name):
     stage, words, *edits = MISTAKES[name]
-    failed, report = first_failure(*edits)
+    old = tmp_path / "version-1.py"
+    old.write_text(edited(*edits), "utf-8")
+    failed, report = first_failure(old, [stage])
+    assert failed == stage and words in report, report
+
+    today = tmp_path / "today.py"
+    today.write_text(fill_in(TODAYS_BLANK, edited(*edits)), "utf-8")
+    failed, report = first_failure(today, range(1, stage + 1))
     assert failed == stage and words in report, report
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ALSO_RIGHT)
-def test_any_correct_solution_passes(first_failure, name):
-    assert first_failure(*ALSO_RIGHT[name]) is None
+def test_any_correct_solution_passes(tmp_path, name):
+    path = tmp_path / "today.py"
+    path.write_text(fill_in(TODAYS_BLANK, edited(*ALSO_RIGHT[name])), "utf-8")
+    assert messages(path, PAGED) == [""] * 7

@@ -6,11 +6,10 @@ import runpy
 
 import pytest
 from support import ROOT, assert_one_message, greedy, process, tokens
-from support.labs import STORED, fill_in, run_file, stored
+from support.labs import STORED, fill_in, grade_in_this_process, messages, run_file, stored
 
 from paged_llama.request import Request
-from paged_llama.tools.lab import grader, runner, worker
-from paged_llama.tools.lab.contracts import KERNEL, PAGED
+from paged_llama.tools.lab.stages import KERNEL, PAGED
 
 VERSIONS = [1, 2]
 PROMPTS = [tokens(18) + tokens(count) for count in (2, 9, 5)]
@@ -30,28 +29,12 @@ def right(tiny):
     return [[greedy(tiny, prompt, 20)] for prompt in PROMPTS]
 
 
-@pytest.fixture
-def grade_in_this_process(monkeypatch):
-    """This saves starting Python. The solved folders go through the real grader."""
-
-    def grade(path, lab):
-        results = zip(lab.stages, worker.messages(str(path), lab=lab), strict=True)
-        return [grader.Result(stage.name, not message, message) for stage, message in results]
-
-    monkeypatch.setattr(runner, "grade", grade)
-
-
-def as_a_student(path, *flags):
-    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
-    return process(path.name, *flags, cwd=path.parent, env=env)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("version", "attention"), [(1, "auto"), (2, "torch")])
-def test_a_solved_folder_passes_every_stage_and_shares_blocks(version, attention, flags, right):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_solved_folder_passes_every_stage_and_shares_blocks(version, flags, right, monkeypatch):
+    grade_in_this_process(monkeypatch)
     path = STORED / f"version-{version}" / "solved" / "llama3-paged.py"
-    # --samples is refused unless all seven stages pass.
-    result = as_a_student(path, *flags, "--samples", 2, "--attention", attention)
+    result = run_file(path, *flags, "--samples", 2)  # refused unless all seven stages pass
     assert result.status == 0, result.err
     assert result.answers == [answer * 2 for answer in right]
     for figure in ("preemptions", "cached_prompt_tokens", "copied_blocks"):
@@ -59,30 +42,34 @@ def test_a_solved_folder_passes_every_stage_and_shares_blocks(version, attention
 
 
 @pytest.mark.slow
-def test_a_solved_kernel_lab_passes_every_stage_and_runs(flags, right):
-    result = as_a_student(STORED / "version-2" / "solved" / "blockwise.py", *flags)
+def test_a_solved_kernel_lab_passes_every_stage_and_runs(flags, right, tmp_path):
+    """In a process of its own, and beside a first lab that is still blank."""
+    (tmp_path / "llama3-paged.py").write_text(stored(2, "blank"), "utf-8")
+    (tmp_path / "blockwise.py").write_text(stored(2, "solved", "blockwise.py"), "utf-8")
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = process("blockwise.py", *flags, cwd=tmp_path, env=env)
     assert result.status == 0, result.err
     assert result.answers == right
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("grade_in_this_process")
-@pytest.mark.parametrize(("version", "attention"), [(1, "torch"), (2, "auto")])
-def test_a_half_done_folder_runs_on_the_plain_pool(version, attention, flags, right, tmp_path):
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_half_done_folder_runs_on_the_plain_pool(version, flags, right, tmp_path, monkeypatch):
+    grade_in_this_process(monkeypatch)
     path = tmp_path / "llama3-paged.py"
     path.write_text(fill_in(stored(version, "blank"), stored(version, "solved"), 5), "utf-8")
-    result = run_file(path, *flags, "--attention", attention)
+    result = run_file(path, *flags, "--attention", "torch")
     assert result.status == 0, result.err
     assert "stage 6 (fork with copy-on-write) is not written yet" in result.err
     assert result.answers == right
     assert result.stats["preemptions"] and not result.stats["cached_prompt_tokens"]
 
 
-@pytest.mark.usefixtures("grade_in_this_process")
 @pytest.mark.parametrize(("version", "lab"), [(1, PAGED), (2, PAGED), (2, KERNEL)])
-def test_a_blank_folder_is_not_written_yet(version, lab, flags):
+def test_a_blank_folder_is_not_written_yet(version, lab, flags, monkeypatch):
+    grade_in_this_process(monkeypatch)
     path = STORED / f"version-{version}" / "blank" / lab.source.name
-    for message in worker.messages(str(path), lab=lab):
+    for message in messages(path, lab):
         assert message.startswith("not written yet"), message
     assert_one_message(run_file(path, *flags), 2, "stage 1", "not written yet", "--check")
 

@@ -1,4 +1,4 @@
-"""Grading a file in a process of its own, so that nothing it does can spoil the result."""
+"""Grading a file in a process of its own, so that a crash or a hang there is only a failure."""
 
 import json
 import os
@@ -8,79 +8,108 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
 from paged_llama.cli import signals
-from paged_llama.tools.lab.case import place
-from paged_llama.tools.lab.contracts import PAGED, UNWRITTEN, Lab
+from paged_llama.tools.lab.stages import PACKAGE, Lab, Stage
+from paged_llama.tools.lab.student import PLACES_SHOWN, UNWRITTEN, Place
 
-PATIENCE = 60  # seconds for one check, which takes well under one
+MAX_SECONDS = 60  # for one check, which takes well under a second
 MAX_MEMORY = 2 * 10**9  # bytes, of which Python and torch take a few hundred million
 
 
-class Result(NamedTuple):
-    name: str
-    passed: bool
-    message: str
+@dataclass(frozen=True)
+class Result:
+    number: int  # of the stage, from 1
+    stage: Stage
+    message: str  # why it fails, or nothing if it passes
+
+    @property
+    def passed(self) -> bool:
+        return not self.message
+
+    @property
+    def unwritten(self) -> bool:
+        return self.message.startswith(UNWRITTEN)
 
     @property
     def verdict(self) -> str:
-        if self.message.startswith(UNWRITTEN):
+        if self.unwritten:
             return UNWRITTEN
         return "passed" if self.passed else "FAILED"
 
 
-def grade(path: Path, lab: Lab = PAGED) -> list[Result]:
-    path = path.absolute()
-    signals.unwind()  # so that an interrupt ends the worker too
+def first_failure(results: list[Result]) -> Result | None:
+    for result in results:
+        if not result.passed:
+            return result
+    return None
+
+
+def grade(path: Path, lab: Lab) -> list[Result]:
+    """A result for each of the lab's stages."""
+    messages = _run_worker(path.absolute(), lab)
+    last_checked = len(messages)
+    while len(messages) < len(lab.stages):
+        messages.append(f"not checked, as stage {last_checked} ended the checks")
+    return [Result(index + 1, stage, messages[index]) for index, stage in enumerate(lab.stages)]
+
+
+def _run_worker(path: Path, lab: Lab) -> list[str]:
+    """A message for each stage that the worker began. worker.py describes the files it writes."""
+    signals.unwind()  # Ctrl-C must raise an exception from here on, so that the worker is stopped
+    worker = [sys.executable, "-m", f"{__package__}.worker"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        worker = [sys.executable, "-m", f"{__package__}.worker"]
         with psutil.Popen(
-            [*worker, str(path), folder, str(PATIENCE), *["kernel"] * lab.kernel],
-            cwd=Path(__file__).parents[3],  # where it finds this very package
+            [*worker, str(path), lab.name, folder, str(MAX_SECONDS)],
+            cwd=PACKAGE.parent,  # where it finds this very package
             env=os.environ | {"PYTHONBREAKPOINT": "0", "OMP_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         ) as process:
-            too_large = _outgrows_the_limit(process)
-        if not Path(folder, "stages").exists():
+            out_of_memory = _wait_within_memory(process)
+
+        stages = Path(folder, "stages")
+        if not stages.exists():
             raise OSError(f"the checks could not start: try {' '.join(worker)}")
-        messages = [json.loads(line) for line in Path(folder, "stages").read_text().splitlines()]
-        if (done := len(messages)) < len(lab.stages):
+        messages = [json.loads(line) for line in stages.read_text().splitlines()]
+        if len(messages) < len(lab.stages):
             stack = Path(folder, "stack").read_text(errors="replace")
-            messages.append(_cut_short(path, stack, too_large))
-            messages += [f"not checked, as stage {done + 1} ended the checks"] * len(lab.stages)
-    return [Result(s.name, not text, text) for s, text in zip(lab.stages, messages, strict=False)]
+            messages.append(_describe_early_end(path, stack, out_of_memory))
+    return messages
 
 
-def _outgrows_the_limit(process: psutil.Popen) -> bool:
-    """Wait for the worker. On Windows, it is the child of a launcher."""
+def _wait_within_memory(process: psutil.Popen) -> bool:
+    """Wait for the worker to end. Returns True if it had to be stopped for its use of memory."""
     family: list[psutil.Process] = [process]
     try:
         while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [*process.children(), process]
-                if sum(each.memory_info().rss for each in family) > MAX_MEMORY:
+            with suppress(psutil.Error):  # it may end at any moment
+                family = [*process.children(), process]  # on Windows, a launcher starts Python
+                if sum(member.memory_info().rss for member in family) > MAX_MEMORY:
                     return True
             time.sleep(0.02)
         return False
     finally:
-        for each in family:
+        for member in family:
             with suppress(psutil.Error):
-                each.terminate()
+                member.terminate()
 
 
-def _cut_short(path: Path, stack: str, too_large: bool) -> str:
-    """From faulthandler's dump, which lists the innermost call first."""
-    cause = "the end of Python's process"
+def _describe_early_end(path: Path, stack: str, out_of_memory: bool) -> str:
+    """`stack` is faulthandler's dump, which lists the innermost call first."""
     if stack.startswith("Timeout"):
-        cause = f"a call that did not return in {PATIENCE} s"
-    elif too_large:
+        cause = f"a call that did not return in {MAX_SECONDS} s"
+    elif out_of_memory:
         cause = f"the limit of {MAX_MEMORY / 1e9:g} GB of memory"
-    places = re.findall(rf'{re.escape(path.name)}", line (\d+) in (\S+)', stack)[:4]
-    lines = [f"  {place(str(path), int(line), function)}" for line, function in reversed(places)]
-    return "\n".join(["running your code", "", f"Stopped by {cause}", *lines])
+    else:
+        cause = "the end of Python's process"
+    lines = ["running your code", "", f"Stopped by {cause}"]
+    calls = re.findall(rf'{re.escape(path.name)}", line (\d+) in (\S+)', stack)
+    for line, function in reversed(calls[:PLACES_SHOWN]):
+        lines.append(f"  {Place(str(path), int(line), function)}")
+    return "\n".join(lines)

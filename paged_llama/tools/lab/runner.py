@@ -1,4 +1,8 @@
-"""The end of a student's file: run the real model on as much of it as passes."""
+"""Running the real model on as much of a student's file as passes.
+
+Every lab file ends by calling `main` or `kernel` with its `__name__`. Students' folders outlive a
+release, so those two calls must never change.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -6,62 +10,72 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from paged_llama import cli
 from paged_llama.base.errors import BadInput
 from paged_llama.base.terminal import note
-from paged_llama.cli import arguments
+from paged_llama.cli.scripts import parse_script
 from paged_llama.kernels import BACKENDS
 from paged_llama.run import Run
-from paged_llama.tools.lab.command import check_command
-from paged_llama.tools.lab.contracts import KERNEL, PAGED, UNWRITTEN, Lab
-from paged_llama.tools.lab.grader import grade
-
-
-def _without_sharing(script: ModuleType, run: Run) -> Iterator[object]:
-    def scheduler(manager: object, *limits: int) -> Any:
-        return script.Scheduler(script.BlockPool(run.num_blocks, run.block_size), *limits)
-
-    cache = script.KVCache(run)
-    steps: Iterator[object] = script.decode(script.start(run, cache, scheduler), cache.compute)
-    return steps
-
-
-def _first_failure(lab: Lab) -> str | None:
-    """Why part 3 cannot run, if so. A failure before that is an error."""
-    path = Path(sys.argv[0])
-    note("checking the stages first, which takes a few seconds")
-    for number, result in enumerate(grade(path, lab), 1):
-        if not result.passed:
-            state = f"is {UNWRITTEN}" if result.verdict == UNWRITTEN else "fails"
-            why = f"stage {number} ({result.name}) {state}"
-            if lab.stages[number - 1].part < 3:
-                raise BadInput(f"the model cannot run, as {why}: {check_command(path, lab)}")
-            return why
-    return None
+from paged_llama.tools.lab.grader import Result, first_failure, grade
+from paged_llama.tools.lab.shell import check_command
+from paged_llama.tools.lab.stages import KERNEL, PAGED, Lab
 
 
 def main(module: str) -> NoReturn:
-    generate = sys.modules[module].generate
+    """Run the student's script, which is the module of this name."""
+    script = sys.modules[module]
+    generate = script.generate
     with cli.guard(at_once=True):
-        options = arguments.parse_script("paged")
-        if why := _first_failure(PAGED):
+        options = parse_script("paged")
+        failure = _check_stages(PAGED)
+        if failure is not None:
             if options.samples > 1:
-                raise BadInput(f"--samples needs part 3, and {why}")
-            note(f"running on the plain BlockPool, with no sharing, as {why}")
-            generate = partial(_without_sharing, sys.modules[module])
+                raise BadInput(f"--samples needs part 3, and {_reason(failure)}")
+            note(f"running on the plain BlockPool, with no sharing, as {_reason(failure)}")
+            generate = partial(_generate_without_sharing, script)
         if options.attention == "auto":
             note("using the fastest kernel; --attention torch runs your torch_attention")
     cli.main("paged", generate)
 
 
 def kernel(module: str) -> NoReturn:
-    """The original script, with this file as its attention."""
+    """Run the original script, with the module of this name as its attention."""
     sys.argv.insert(1, "--attention=blockwise")
     with cli.guard(at_once=True):
-        arguments.parse_script("paged")
-        _first_failure(KERNEL)
-    sys.path.insert(0, str(PAGED.source.parent))  # not the student's script, which may be blank
+        parse_script("paged")  # so that a bad flag is reported before the wait for the checks
+        _check_stages(KERNEL)
+    # Without this, an import would find the first lab's script, which may be blank.
+    sys.path.insert(0, str(PAGED.source.parent))
     BACKENDS["blockwise"] = replace(BACKENDS["blockwise"], module=module)
     cli.main("paged")
+
+
+def _check_stages(lab: Lab) -> Result | None:
+    """The first stage that fails, if any. It is an error unless the model can run without it."""
+    path = Path(sys.argv[0])
+    note("checking the stages first, which takes a few seconds")
+    failure = first_failure(grade(path, lab))
+    if failure is not None and not failure.stage.sharing:
+        raise BadInput(f"the model cannot run, as {_reason(failure)}: {check_command(path, lab)}")
+    return failure
+
+
+def _reason(failure: Result) -> str:
+    state = "is not written yet" if failure.unwritten else "fails"
+    return f"stage {failure.number} ({failure.stage.name}) {state}"
+
+
+def _generate_without_sharing(script: ModuleType, run: Run) -> Iterator[object]:
+    """The script's `generate`, with a plain BlockPool in place of its BlockManager."""
+
+    # The pool is exchanged here, as the first labs' `start` has no argument for its class.
+    def make_scheduler(unused_manager: object, max_batch_tokens: int, max_running: int) -> object:
+        pool = script.BlockPool(run.num_blocks, run.block_size)
+        return script.Scheduler(pool, max_batch_tokens, max_running)
+
+    cache = script.KVCache(run)
+    scheduler = script.start(run, cache, make_scheduler)
+    steps: Iterator[object] = script.decode(scheduler, cache.compute)
+    return steps

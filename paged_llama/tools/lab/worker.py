@@ -1,6 +1,9 @@
-"""The process in which a student's code runs: python -m paged_llama.tools.lab.worker FILE FOLDER.
+"""The process in which a student's code runs. grader.py starts it.
 
-It writes a line to FOLDER/stages for each stage, and to FOLDER/stack if it hangs or crashes.
+    python -m paged_llama.tools.lab.worker FILE LAB FOLDER SECONDS
+
+It adds a line to FOLDER/stages as each stage ends: the stage's message, as a JSON string. If it
+crashes, is stopped, or spends over SECONDS in one check, FOLDER/stack says where it was.
 """
 
 import faulthandler
@@ -9,59 +12,63 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from paged_llama.tools.lab.case import CHECKS, Case, Check, Watchdog
-from paged_llama.tools.lab.checks import paging, pool, scheduling  # noqa: F401  (they fill CHECKS)
-from paged_llama.tools.lab.contracts import KERNEL, PAGED, Lab
-
-
-def _failure(check: Check, watchdog: Watchdog, script: dict[str, Any]) -> str:
-    """The shortest report among a check's seeds, or nothing if it passes."""
-    reports = []
-    for seed in range(check.seeds):
-        case = Case(watchdog, script, seed)
-        try:
-            check.run(case)
-        except BaseException as error:  # a student's sys.exit too
-            reports.append((len(case.calls), case.report(check.title, error)))
-    return min(reports)[1] if reports else ""
+from paged_llama.tools.lab.case import Case, Check
+from paged_llama.tools.lab.checks.table import CHECKS
+from paged_llama.tools.lab.report import report
+from paged_llama.tools.lab.stages import LABS, Lab
+from paged_llama.tools.lab.student import StudentFile
 
 
-def messages(
-    path: str, alive: Callable[[], None] = lambda: None, lab: Lab = PAGED
-) -> Iterator[str]:
-    """For each stage, the report of its first failure, or nothing if it passes."""
-    watchdog = Watchdog(path)
+def messages(path: str, lab: Lab, before_check: Callable[[], None] = lambda: None) -> Iterator[str]:
+    """For each stage, the report of its first check that fails, or "" if all pass."""
+    student = StudentFile(path)
     try:
-        script = watchdog.load()
-    except BaseException as error:
-        yield from [Case(watchdog, {}).report("loading the file", error)] * len(lab.stages)
+        student.load()
+    except BaseException as error:  # which includes a call of sys.exit
+        message = report("loading the file", Case(student), error)
+        yield from [message] * len(lab.stages)
         return
-    for stage in range(1, len(lab.stages) + 1):
+    for checks in CHECKS[lab.name]:
         message = ""
-        for check in CHECKS:
-            if (check.stage, check.kernel) == (stage, lab.kernel) and not message:
-                alive()
-                message = _failure(check, watchdog, script)
+        for check in checks:
+            before_check()
+            message = run_check(check, student)
+            if message:
+                break
         yield message
 
 
-def main(path: str, folder: str, patience: str, kernel: str = "") -> None:
-    os.chdir(folder)  # whatever the code writes is thrown away
-    sys.path.append(os.path.dirname(path))  # for modules of the student's own
+def run_check(check: Check, student: StudentFile) -> str:
+    """The report of a failure, or "". Of several random cases that fail, it is the shortest."""
+    failures = []
+    for seed in range(check.seeds):
+        case = Case(student, seed)
+        try:
+            check.run(case)
+        except BaseException as error:  # which includes a call of sys.exit
+            failures.append((len(case.calls), report(check.title, case, error)))
+    if not failures:
+        return ""
+    _, shortest = min(failures)
+    return shortest
+
+
+def main(path: str, lab_name: str, folder: str, seconds: str) -> None:
+    os.chdir(folder)  # so that any file that the student's code writes is thrown away
+    sys.path.append(os.path.dirname(path))  # the student may have modules of their own
     with open("stack", "w") as stack, open("stages", "w") as stages:
-        # The watchdog sees only the file's own loops. This ends a sleep, or a library's loop.
-        def alive() -> None:
-            faulthandler.dump_traceback_later(float(patience), exit=True, file=stack)
+        # StudentFile limits only the file's own loops. The timer ends a sleep or a library's loop.
+        def restart_timer() -> None:
+            faulthandler.dump_traceback_later(float(seconds), exit=True, file=stack)
 
         faulthandler.enable(stack)
-        if sys.platform != "win32":  # where it was when the grader stopped it
+        if sys.platform != "win32":  # the grader sends SIGTERM when too much memory is in use
             faulthandler.register(signal.SIGTERM, stack, chain=True)
-        alive()
-        for message in messages(path, alive, KERNEL if kernel else PAGED):
+        restart_timer()
+        for message in messages(path, LABS[lab_name], restart_timer):
             print(json.dumps(message), file=stages, flush=True)
-        os._exit(0)  # without waiting for any thread that the code has started
+        os._exit(0)  # without waiting for any thread that the student's code has started
 
 
 if __name__ == "__main__":

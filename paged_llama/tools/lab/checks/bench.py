@@ -1,110 +1,161 @@
 """A student's pool beside a model of the memory behind it, and the rules that always hold."""
 
+from __future__ import annotations
+
+import math
 from collections import Counter
-from typing import Any
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from paged_llama.request import Request
 from paged_llama.tools.lab.case import Case, Mismatch, expect
 
-Past = tuple[int, ...]  # a token and all before it, on which its key and value depend
+if TYPE_CHECKING:  # the student's classes have the same attributes as the script's
+    from paged_llama.paged import BlockManager, Sequence
+
+# A token and all those before it. Its key and value depend on exactly these, so in the model of
+# the memory, a slot holds a prefix in place of a key and a value.
+Prefix = tuple[int, ...]
+
+
+class Sharing(Enum):
+    """How much of the pool a check uses."""
+
+    NONE = auto()  # up to stage 5: the plain BlockPool
+    FORKS = auto()  # stage 6: the BlockManager, with its prefix cache off
+    PREFIX_CACHE = auto()  # stage 7: all of the BlockManager
+
+
+class Bench:
+    def __init__(self, case: Case, sharing: Sharing, num_blocks: int, block_size: int) -> None:
+        self.case = case
+        self.has_ref_counts = sharing is not Sharing.NONE
+        self.has_prefix_cache = sharing is Sharing.PREFIX_CACHE
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self.seqs = case.sequences
+        self.memory: list[list[Prefix | None]] = [[None] * block_size for _ in range(num_blocks)]
+        self.copies: list[tuple[int, int]] = []  # each call of on_copy(source, target)
+        self._hash_names: dict[str, str] = {}
+
+        case.names["copy"] = self._copy
+        case.names["sequence"] = self._sequence
+        self.pool: BlockManager = case.do(f"pool = {self._pool_constructor()}")
+        case.describe_state = self.describe_pool
+
+    def _pool_constructor(self) -> str:
+        shape = f"num_blocks={self.num_blocks}, block_size={self.block_size}"
+        if not self.has_ref_counts:
+            return f"BlockPool({shape})"
+        if not self.has_prefix_cache:  # stage 7 may be unwritten, so these two do nothing
+            self.case.override("BlockManager", publish=_nothing, cached_prefix=_nothing)
+        return f"BlockManager({shape}, prefix_cache={self.has_prefix_cache}, on_copy=copy)"
+
+    def _sequence(self, tokens: list[int]) -> object:
+        return self.case.names["Sequence"](Request(tokens, 99), tokens)
+
+    def status(self, name: str) -> Enum:
+        """A member of the `Status` in the student's file."""
+        member: Enum = self.case.names["Status"][name]
+        return member
+
+    def blocks_needed(self, seq: Sequence) -> int:
+        return math.ceil(len(seq.tokens) / self.block_size)
+
+    def holders(self) -> Counter[int]:
+        """For each block, how many tables hold it."""
+        return Counter(block for seq in self.seqs.values() for block in seq.block_table)
+
+    # ---- The model of the memory ----
+
+    def _copy(self, source: int, target: int) -> None:
+        self.copies.append((source, target))
+        self.memory[target] = list(self.memory[source])
+
+    def write(self, seq: Sequence, start: int, end: int) -> None:
+        """Fill the slots of seq.tokens[start:end], as a forward pass would."""
+        for position in range(start, end):
+            logical, offset = divmod(position, self.block_size)
+            self.memory[seq.block_table[logical]][offset] = tuple(seq.tokens[: position + 1])
+
+    def check_slots(self, seq: Sequence, end: int) -> None:
+        """Through its table, seq must find the keys and values of its own tokens[:end]."""
+        for position in range(end):
+            logical, offset = divmod(position, self.block_size)
+            block = seq.block_table[logical]
+            found = self.memory[block][offset]
+            prefix = seq.tokens[: position + 1]
+            if found != tuple(prefix):
+                raise Mismatch(
+                    f"{self.case.show(seq)} to find, in block {block} at offset {offset}, "
+                    f"the key and value for the last token of {prefix}",
+                    f"those for the last token of {list(found)}" if found else "an unwritten slot",
+                )
+
+    # ---- The rules that hold after every call ----
+
+    def audit(self) -> None:
+        """Every block is free or in a table, and is counted as often as it is held."""
+        for name, seq in self.seqs.items():
+            self._check_block_numbers(f"{name}'s table", seq.block_table)
+        self._check_block_numbers("the free list", list(self.pool.free))
+
+        holders = self.holders()
+        for block in range(self.num_blocks):
+            tables = holders[block]
+            is_free = block in self.pool.free
+            if is_free == (tables > 0):
+                expected = f"block {block} to be either free or in a table"
+                raise Mismatch(expected, "both" if is_free else "neither")
+            if self.has_ref_counts:
+                self.case.equal(f"ref_count[{block}]", self.pool.ref_count[block], tables)
+            elif tables > 1:
+                raise Mismatch(f"block {block} to be in one table", f"{tables} tables")
+
+    def _check_block_numbers(self, what: str, blocks: list[int]) -> None:
+        valid = all(self._is_block(block) for block in blocks) and len(set(blocks)) == len(blocks)
+        expected = f"{what} to hold different ints from 0 to {self.num_blocks - 1}"
+        expect(valid, expected, self.case.show(blocks))
+
+    def _is_block(self, value: object) -> bool:
+        return type(value) is int and 0 <= value < self.num_blocks
+
+    # ---- The state, for a report ----
+
+    def describe_pool(self) -> list[str]:
+        lines = []
+        for name, seq in self.seqs.items():
+            if seq.status is not self.status("FINISHED"):
+                lines.append(f"{name}: {self._describe_sequence(seq)}")
+        lines.append(f"free list: {self.case.show(list(self.pool.free))}")
+        if self.has_ref_counts:
+            lines.append(f"ref_count: {self.case.show(self.pool.ref_count)}")
+        if self.has_prefix_cache:
+            for name in ("block_of", "hash_of"):
+                lines.append(f"{name}: {self._show_hashes(getattr(self.pool, name, {}))}")
+        return lines
+
+    def _describe_sequence(self, seq: Sequence) -> str:
+        show = self.case.show
+        text = f"tokens {show(seq.tokens)}, {show(seq.num_computed)} computed"
+        text += f", table {show(seq.block_table)}"
+        if self.has_prefix_cache:
+            text += f", hashes {self._show_hashes(seq.hashes)}"
+        return text
+
+    def _show_hashes(self, hashes: list[bytes] | dict[object, object]) -> str:
+        """A list or a dict, with h1, h2 and so on in place of the hashes in it."""
+        name = self._short_name
+        if isinstance(hashes, dict):
+            pairs = [f"{name(key)}: {name(value)}" for key, value in hashes.items()]
+            return "{" + ", ".join(pairs) + "}"
+        return self.case.show([name(item) for item in hashes]).replace("'", "")
+
+    def _short_name(self, item: object) -> str:
+        if self._is_block(item):
+            return str(item)
+        return self._hash_names.setdefault(repr(item), f"h{len(self._hash_names) + 1}")
 
 
 def _nothing(*args: object, **keywords: object) -> list[int]:
     return []
-
-
-class Bench:
-    """The plain pool before stage 6, then the manager, and in stage 7 its prefix cache too."""
-
-    def __init__(self, case: Case, stage: int, blocks: int, size: int) -> None:
-        self.case, self.stage, self.blocks, self.size = case, stage, blocks, size
-        self.seqs = case.sequences
-        self.memory: list[list[Past | None]] = [[None] * size for _ in range(blocks)]
-        self.copied: list[tuple[int, int]] = []
-        self.scheduler: Any = None
-        self.names: dict[str, str] = {}  # of the hashes
-        case.names |= {"copy": self._copy, "sequence": self._sequence}
-        shape = f"num_blocks={blocks}, block_size={size}"
-        manager = f"BlockManager({shape}, prefix_cache={stage == 7}, on_copy=copy)"
-        if stage == 6:  # what these do with no cache, as they may not be written yet
-            case.subclass("BlockManager", publish=_nothing, cached_prefix=_nothing)
-        self.pool = case.do(f"pool = {manager if stage >= 6 else f'BlockPool({shape})'}")
-        case.state = self._state
-
-    def _sequence(self, tokens: list[int]) -> Any:
-        return self.case.names["Sequence"](Request(tokens, 99), tokens)
-
-    def _copy(self, source: int, target: int) -> None:
-        self.copied.append((source, target))
-        self.memory[target] = list(self.memory[source])
-
-    def _state(self) -> list[str]:
-        show = self.case.repr
-        lines = []
-        for name, seq in self.seqs.items():
-            if seq.status is not self.case.names["Status"].FINISHED:
-                line = f"{name}: tokens {show(seq.tokens)}, {show(seq.num_computed)} computed, "
-                line += f"table {show(seq.block_table)}"
-                lines.append(line + f", hashes {self._named(seq.hashes)}" * (self.stage == 7))
-        lines.append(f"free list: {show(list(self.pool.free))}")
-        if self.stage >= 6:
-            lines.append(f"ref_count: {show(self.pool.ref_count)}")
-        if self.stage == 7:
-            for name in "block_of", "hash_of":
-                lines.append(f"{name}: {self._named(getattr(self.pool, name, {}))}")
-        if self.scheduler:
-            running, waiting = list(self.scheduler.running), list(self.scheduler.waiting)
-            lines.append(f"running: {show(running)}, waiting: {show(waiting)}")
-        return lines
-
-    def _named(self, value: Any) -> str:
-        """With h1, h2 and so on for the hashes."""
-
-        def name(item: object) -> object:
-            block = type(item) is int and 0 <= item < self.blocks
-            return item if block else self.names.setdefault(repr(item), f"h{len(self.names) + 1}")
-
-        if isinstance(value, dict):
-            return "{" + ", ".join(f"{name(k)}: {name(v)}" for k, v in value.items()) + "}"
-        return self.case.repr(list(map(name, value))).replace("'", "")
-
-    def needed(self, seq: Any) -> int:
-        return -(-len(seq.tokens) // self.size)
-
-    def holders(self) -> Counter[int]:
-        return Counter(block for seq in self.seqs.values() for block in seq.block_table)
-
-    def audit(self) -> None:
-        """Every block is free or in a table, and is counted as often as it is held."""
-        case, free = self.case, list(self.pool.free)
-        lists = {f"{name}'s table": seq.block_table for name, seq in self.seqs.items()}
-        for what, blocks in (lists | {"the free list": free}).items():
-            real = all(type(block) is int and 0 <= block < self.blocks for block in blocks)
-            if not real or len(set(blocks)) < len(blocks):
-                wanted = f"{what} to hold different ints from 0 to {self.blocks - 1}"
-                raise Mismatch(wanted, case.repr(blocks))
-        holders = self.holders()
-        for block in range(self.blocks):
-            count, rule = holders[block], f"block {block} to be either free or in a table"
-            expect(bool(count) != (block in free), rule, "both" if count else "neither")
-            if self.stage >= 6:
-                case.equal(f"ref_count[{block}]", self.pool.ref_count[block], count)
-            else:
-                expect(count <= 1, f"block {block} to be in one table", f"{count} tables")
-
-    def write(self, seq: Any, start: int, end: int) -> None:
-        for position in range(start, end):
-            logical, offset = divmod(position, self.size)
-            self.memory[seq.block_table[logical]][offset] = tuple(seq.tokens[: position + 1])
-
-    def read(self, seq: Any, end: int) -> None:
-        """What attention would find through the table must be this sequence's own past."""
-        for position in range(end):
-            block, offset = seq.block_table[position // self.size], position % self.size
-            found, past = self.memory[block][offset], seq.tokens[: position + 1]
-            if found != tuple(past):
-                raise Mismatch(
-                    f"{self.case.repr(seq)} to find, in block {block} at offset {offset}, "
-                    f"the key and value for the last token of {past}",
-                    f"those for the last token of {list(found)}" if found else "an unwritten slot",
-                )

@@ -1,243 +1,291 @@
-"""Stages 2, 6 and 7: the pool and the block manager, driven one call at a time."""
+"""Stages 2, 6 and 7: the pool and the block manager, one call at a time."""
 
-import re
-from functools import partial
-from itertools import takewhile
+import string
 
-from paged_llama.tools.lab.case import Case, check, expect
-from paged_llama.tools.lab.checks.bench import Bench, Past
-
-
-class Pool(Bench):
-    """Each method makes a call and judges it. None of them minds which free block is chosen."""
-
-    def __init__(self, case: Case, stage: int, blocks: int, size: int) -> None:
-        super().__init__(case, stage, blocks, size)
-        self.published: dict[int, Past] = {}  # by block, until it is taken again
-        # Of two equal blocks the cache may keep either, so losing one excuses a miss.
-        self.promised: set[Past] = set()
-        if stage >= 6:
-            limits = "max_batch_tokens=99, max_running=99"
-            case.do(f"scheduler = Scheduler(pool, {limits})")
-
-    def new(self, name: str, *tokens: int) -> bool:
-        self.seqs[name] = self.case.do(f"{name} = sequence({list(tokens)})")
-        return self.allocate(name)
-
-    def grow(self, name: str, *tokens: int) -> bool:
-        self.case.do(f"{name}.tokens.extend({list(tokens)})")
-        return self.allocate(name)
-
-    def prefill(self, name: str, *tokens: int) -> None:
-        self.new(name, *tokens)
-        self.compute(name)
-
-    def _contents(self) -> object:
-        tables = [(list(seq.block_table), seq.num_computed) for seq in self.seqs.values()]
-        return tables, sorted(self.pool.free), len(self.copied)
-
-    def _promised_for(self, tokens: list[int]) -> list[Past]:
-        pasts = (tuple(tokens[:end]) for end in range(self.size, len(tokens), self.size))
-        return list(takewhile(self.promised.__contains__, pasts))
-
-    def allocate(self, name: str) -> bool:
-        seq, holders, before = self.seqs[name], self.holders(), self._contents()
-        old, done, free = list(seq.block_table), seq.num_computed, len(self.pool.free)
-        hits = [] if old else self._promised_for(seq.tokens)
-        at_rest = {past for block, past in self.published.items() if not holders[block]}
-        shared = [block for block in old[done // self.size :] if holders[block] > 1]
-        cost = self.needed(seq) - len(old) + len(shared) - len(set(hits) - at_rest)
-        copies, holding = len(self.copied), {past: block for block, past in self.published.items()}
-
-        fits = self.case.do(f"pool.allocate({name})")
-        # With a prefix cache, it may find more than was promised. The rules below judge that.
-        allowed = [cost <= free] + [True] * (self.stage == 7 and not old)
-        reason = f"{cost <= free}, as it needs {cost} of the free blocks and there are {free}"
-        expect(isinstance(fits, bool) and fits in allowed, reason, self.case.repr(fits))
-        self.audit()
-        if not fits:
-            expect(self._contents() == before, "no change, as it returned False", "a change")
-            return False
-        self.case.equal(f"the length of {name}'s table", len(seq.block_table), self.needed(seq))
-        reused = len(old) or self._judge_hits(name, hits, holding)
-        if old:
-            self.case.equal(f"{name}.num_computed", seq.num_computed, done)
-        self._judge_copies(name, old, shared, self.copied[copies:])
-        for block in seq.block_table[reused:]:
-            expect(not holders[block], f"{name} to get a free block", f"{block}, which was in use")
-            self.memory[block] = [None] * self.size
-        for block in set(seq.block_table[seq.num_computed // self.size :]) - set(old):
-            self.promised.discard(self.published.pop(block, ()))
-        self.read(seq, seq.num_computed)
-        return True
-
-    def _judge_hits(self, name: str, hits: list[Past], holding: dict[Past, int]) -> int:
-        seq, what = self.seqs[name], f"{name}.num_computed"
-        done: int = seq.num_computed
-        if self.stage < 7:
-            self.case.equal(what, done, 0)
-        expect(done < len(seq.tokens), f"{name}'s last token left to compute", f"{what} = {done}")
-        least, found = len(hits) * self.size, [holding.get(past) for past in hits]
-        zero = ". Block 0 is a block too, though Python takes 0 for false" * (0 in found)
-        wanted = f"{what} to be {least}, with the blocks {found} from the prefix cache{zero}"
-        expect(done >= least, wanted, done)
-        expect(done % self.size == 0, f"{what} to count whole blocks", done)
-        return done // self.size
-
-    def _judge_copies(
-        self, name: str, old: list[int], shared: list[int], copied: list[tuple[int, int]]
-    ) -> None:
-        moves = []
-        for was, now in zip(old, self.seqs[name].block_table, strict=False):
-            if was in shared:
-                wanted = f"{name} to get a copy of block {was}, which it shares and will write in"
-                expect(now != was, wanted, "the same block")
-                moves.append((was, now))
-            else:
-                expect(now == was, f"{name} to keep block {was}", f"block {now} in its place")
-        if self.stage >= 6:
-            self.case.equal("the calls of on_copy(source, target)", copied, moves)
-
-    def compute(self, name: str, count: int | None = None) -> None:
-        """What a step does for a sequence that has its slots."""
-        seq = self.seqs[name]
-        start = seq.num_computed
-        end = len(seq.tokens) if count is None else start + count
-        if self.stage == 7:
-            self.case.do(f"pool.publish({name}, {start}, {end})")
-            self.audit()
-            for logical in range(start // self.size, end // self.size):
-                past = tuple(seq.tokens[: (logical + 1) * self.size])
-                self.published[seq.block_table[logical]] = past
-                self.promised.add(past)
-        self.write(seq, start, end)
-        self.case.do(f"{name}.num_computed = {end}")
-
-    def release(self, name: str) -> None:
-        seq = self.seqs[name]
-        tokens = list(seq.tokens)
-        self.case.do(f"pool.release({name})")
-        self.case.equal(f"{name}'s table", seq.block_table, [])
-        self.audit()
-        self.case.equal(f"{name}.num_computed", seq.num_computed, 0)
-        self.case.equal(f"{name}.tokens", seq.tokens, tokens)
-
-    def fork(self, name: str, child_name: str) -> None:
-        case, parent, running = self.case, self.seqs[name], self.case.names["Status"].RUNNING
-        if parent.status is not running:  # which the contract promises
-            parent.status = running
-            case.names["scheduler"].running.append(parent)
-        child = case.do(f"{child_name} = scheduler.fork({name}, sample=1)")
-        is_new = isinstance(child, case.names["Sequence"]) and child is not parent
-        expect(is_new, "a new Sequence", case.repr(child))
-        self.seqs[child_name] = child
-        for field in ("tokens", "block_table", "num_computed"):
-            case.equal(f"{child_name}.{field}", getattr(child, field), getattr(parent, field))
-        for field in ("tokens", "block_table", "hashes"):
-            apart = getattr(child, field) is not getattr(parent, field)
-            expect(apart, f"{child_name}.{field} to be a list of its own", f"{name}'s list")
-        self.audit()
-        expect(child.request is parent.request, f"{name}'s request", "another one")
-        case.equal(f"{child_name}.sample", child.sample, 1)
-        own = child.random.getstate() == child.request.random_stream(1).getstate()
-        expect(own, f"{child_name}.random to be the stream of its own sample", "another stream")
-        case.equal(f"{child_name}.status", child.status, running)
-        case.equal("the end of scheduler.running", case.names["scheduler"].running[-1:], [child])
+from paged_llama.tools.lab.case import Case, Check
+from paged_llama.tools.lab.checks.bench import Sharing
+from paged_llama.tools.lab.checks.pool_bench import PoolBench
 
 
-def _at_random(stage: int, case: Case) -> None:
+def _make_random_calls(case: Case, sharing: Sharing) -> None:
     rng = case.random
-    pool = Pool(case, stage, blocks=rng.randint(3, 7), size=rng.choice([1, 2, 2, 3]))
-    names = iter("abcdefghijklmnopqrstuvwxyz")
+    bench = PoolBench(case, sharing, rng.randint(3, 7), block_size=rng.choice([1, 2, 2, 3]))
+    unused_names = iter(string.ascii_lowercase)
     for _ in range(24):
-        name = rng.choice([*pool.seqs, None])
-        seq, luck = pool.seqs.get(name or ""), rng.random()
-        if name is None or seq is None:  # of two token ids, so that beginnings often match
-            pool.new(next(names), *rng.choices([1, 2], [3, 1], k=rng.randint(1, 3 * pool.size)))
-        elif luck < 0.25:
-            pool.release(name)
+        name = rng.choice([*bench.seqs, None])
+        roll = rng.random()
+        if name is None:
+            length = rng.randint(1, 3 * bench.block_size)
+            # With only two token ids, beginnings often match.
+            bench.new(next(unused_names), rng.choices([1, 2], weights=[3, 1], k=length))
+            continue
+        seq = bench.seqs[name]
+        if roll < 0.25:
+            bench.release(name)
         elif seq.num_computed < len(seq.tokens):
-            if pool.allocate(name):
+            fits = bench.allocate(name)
+            if fits:
                 left = len(seq.tokens) - seq.num_computed
-                pool.compute(name, rng.randint(1, left) if luck < 0.4 else left)
-        elif stage >= 6 and luck < 0.55:
-            pool.fork(name, next(names))
-        elif pool.grow(name, rng.choice([1, 2])):
-            pool.compute(name)
+                bench.compute(name, rng.randint(1, left) if roll < 0.4 else left)
+        elif bench.has_ref_counts and roll < 0.55:
+            bench.fork(name, next(unused_names))
+        else:
+            fits = bench.grow(name, [rng.choice([1, 2])])
+            if fits:
+                bench.compute(name)
 
 
-# The stage, the title and the pool, and below them calls of Pool's methods. These all take a
-# sequence's name first, so that "grow a 4 5" is pool.grow("a", 4, 5).
-_SCENARIOS = f"""
-2. a sequence that grows past a block's edge (4 blocks of 4)
-    new a 1 2 3, grow a 4, grow a 5, new b 1 2 3 4 5 6 7 8
-2. too few free blocks (3 blocks of 2)
-    new a 1 2 3, new b 1 2 3, grow a 4 5 6 7
-2. released blocks are used again (3 blocks of 2)
-    prefill a 1 2 3 4 5, release a, new b 6 7 8, release a, release b, allocate a
-
-6. reference counts without sharing (3 blocks of 2)
-    prefill a 1 2 3, new b 4 5 6, release a, allocate b
-6. a shared block is free only when the last table lets go (3 blocks of 2)
-    prefill a 1 2 3, fork a b, release a, release b
-6. the first to write in a shared block copies it (4 blocks of 2)
-    prefill a 1 2 3, fork a b, grow b 8, grow a 9
-6. full blocks stay shared (4 blocks of 2)
-    prefill a 1 2, fork a b, grow b 8, grow a 9
-6. no free block for a copy (2 blocks of 2)
-    prefill a 1 2 3, fork a b, grow b 8, grow a 9
-6. room for a copy, but not for a new block too (2 blocks of 2)
-    prefill a 1, fork a b, grow b 2 3
-
-7. two prompts with the same beginning (8 blocks of 2)
-    prefill a 1 2 3 4 5, new b 1 2 3 4 6
-7. a prompt that is cached whole (8 blocks of 2)
-    prefill a 1 2 3 4, new b 1 2 3 4
-7. a block that was not full (8 blocks of 2)
-    prefill a 1 2 3, new b 1 2 3 4 5
-7. the same tokens at another position (8 blocks of 2)
-    prefill a 1 2 3 4 5, new b 3 4 5
-7. the same tokens in another order (8 blocks of 2)
-    prefill a 1 2 3, new b 2 1 3
-7. different tokens with the same digits (8 blocks of 2)
-    prefill a 1 23 4, new b 12 3 4
-7. large token ids (8 blocks of 2)
-    prefill a 128000 2 3, new b {128_000 - 65_536} 2 3
-7. equal blocks after different beginnings (12 blocks of 1)
-    prefill a 1 3 4 9, prefill b 2 3 5 9, new c 1 3 5 9
-7. a free block is found until it is taken (2 blocks of 2)
-    prefill a 1 2 3, release a, prefill b 1 2 4, release b,
-    prefill c 5 6 7, release c, prefill d 1 2 3, release d
-7. a cached block that is in use costs no free block, and a free one does (3 blocks of 2)
-    prefill a 1 2 3, new b 1 2 4, release a, release b, new c 1 2 3 4 5 6 7
-7. a block is offered when its last token is computed (9 blocks of 2)
-    new a 1 2 3 4 5, compute a 3, new b 1 2 3 4 6, compute a 1, new c 1 2 3 4 7
-7. two sequences fill equal blocks, which are then taken for others (2 blocks of 2)
-    new a 1 2, new b 1 2, compute a, release a, compute b, release b,
-    prefill c 5 6 7, release c, new d 1 2 3
-"""
+# ---- Stage 2: allocate and release ----
 
 
-def _play(stage: str, blocks: str, size: str, calls: str, case: Case) -> None:
-    pool = Pool(case, int(stage), int(blocks), int(size))
-    for method, *words in map(str.split, calls.split(",")):
-        getattr(pool, method)(*(int(word) if word.isdigit() else word for word in words))
+def grows_past_an_edge(case: Case) -> None:
+    """A sequence that grows past a block's edge."""
+    bench = PoolBench(case, Sharing.NONE, num_blocks=4, block_size=4)
+    bench.new("a", [1, 2, 3])
+    bench.grow("a", [4])
+    bench.grow("a", [5])
+    bench.new("b", [1, 2, 3, 4, 5, 6, 7, 8])
 
 
-_SCENARIO = r"(\d)\. (.+) \((\d+) blocks of (\d+)\)((?:\n .+)+)"
-for _stage, _title, *_scenario in re.findall(_SCENARIO, _SCENARIOS):
-    check(int(_stage), _title)(partial(_play, _stage, *_scenario))
+def too_few_free_blocks(case: Case) -> None:
+    """Too few free blocks."""
+    bench = PoolBench(case, Sharing.NONE, num_blocks=3, block_size=2)
+    bench.new("a", [1, 2, 3])
+    bench.new("b", [1, 2, 3])
+    bench.grow("a", [4, 5, 6, 7])
 
 
-@check(7, "the prefix cache turned off")
-def _(case: Case) -> None:
+def released_blocks_are_reused(case: Case) -> None:
+    """Released blocks are used again."""
+    bench = PoolBench(case, Sharing.NONE, num_blocks=3, block_size=2)
+    bench.prefill("a", [1, 2, 3, 4, 5])
+    bench.release("a")
+    bench.new("b", [6, 7, 8])
+    bench.release("a")
+    bench.release("b")
+    bench.allocate("a")
+
+
+def random_calls(case: Case) -> None:
+    """Calls chosen at random."""
+    _make_random_calls(case, Sharing.NONE)
+
+
+ALLOCATE_AND_RELEASE = [
+    Check(grows_past_an_edge),
+    Check(too_few_free_blocks),
+    Check(released_blocks_are_reused),
+    Check(random_calls, seeds=20),
+]
+
+
+# ---- Stage 6: fork with copy-on-write ----
+
+
+def counts_without_sharing(case: Case) -> None:
+    """Reference counts without sharing."""
+    bench = PoolBench(case, Sharing.FORKS, num_blocks=3, block_size=2)
+    bench.prefill("a", [1, 2, 3])
+    bench.new("b", [4, 5, 6])
+    bench.release("a")
+    bench.allocate("b")
+
+
+def last_table_frees_a_block(case: Case) -> None:
+    """A shared block is free only when the last table lets go."""
+    bench = PoolBench(case, Sharing.FORKS, num_blocks=3, block_size=2)
+    bench.prefill("a", [1, 2, 3])
+    bench.fork("a", "b")
+    bench.release("a")
+    bench.release("b")
+
+
+def first_writer_copies(case: Case) -> None:
+    """The first to write in a shared block copies it."""
+    bench = PoolBench(case, Sharing.FORKS, num_blocks=4, block_size=2)
+    bench.prefill("a", [1, 2, 3])
+    bench.fork("a", "b")
+    bench.grow("b", [8])
+    bench.grow("a", [9])
+
+
+def full_blocks_stay_shared(case: Case) -> None:
+    """Full blocks stay shared."""
+    bench = PoolBench(case, Sharing.FORKS, num_blocks=4, block_size=2)
+    bench.prefill("a", [1, 2])
+    bench.fork("a", "b")
+    bench.grow("b", [8])
+    bench.grow("a", [9])
+
+
+def no_room_for_a_copy(case: Case) -> None:
+    """No free block for a copy."""
+    bench = PoolBench(case, Sharing.FORKS, num_blocks=2, block_size=2)
+    bench.prefill("a", [1, 2, 3])
+    bench.fork("a", "b")
+    bench.grow("b", [8])
+    bench.grow("a", [9])
+
+
+def room_for_a_copy_only(case: Case) -> None:
+    """Room for a copy, but not for a new block too."""
+    bench = PoolBench(case, Sharing.FORKS, num_blocks=2, block_size=2)
+    bench.prefill("a", [1])
+    bench.fork("a", "b")
+    bench.grow("b", [2, 3])
+
+
+def random_calls_with_forks(case: Case) -> None:
+    """Calls chosen at random."""
+    _make_random_calls(case, Sharing.FORKS)
+
+
+COPY_ON_WRITE = [
+    Check(counts_without_sharing),
+    Check(last_table_frees_a_block),
+    Check(first_writer_copies),
+    Check(full_blocks_stay_shared),
+    Check(no_room_for_a_copy),
+    Check(room_for_a_copy_only),
+    Check(random_calls_with_forks, seeds=100),
+]
+
+
+# ---- Stage 7: the prefix cache ----
+
+
+def same_beginning(case: Case) -> None:
+    """Two prompts with the same beginning."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=8, block_size=2)
+    bench.prefill("a", [1, 2, 3, 4, 5])
+    bench.new("b", [1, 2, 3, 4, 6])
+
+
+def prompt_cached_whole(case: Case) -> None:
+    """A prompt that is cached whole."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=8, block_size=2)
+    bench.prefill("a", [1, 2, 3, 4])
+    bench.new("b", [1, 2, 3, 4])
+
+
+def block_not_full(case: Case) -> None:
+    """A block that was not full."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=8, block_size=2)
+    bench.prefill("a", [1, 2, 3])
+    bench.new("b", [1, 2, 3, 4, 5])
+
+
+def same_tokens_elsewhere(case: Case) -> None:
+    """The same tokens at another position."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=8, block_size=2)
+    bench.prefill("a", [1, 2, 3, 4, 5])
+    bench.new("b", [3, 4, 5])
+
+
+def same_tokens_reordered(case: Case) -> None:
+    """The same tokens in another order."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=8, block_size=2)
+    bench.prefill("a", [1, 2, 3])
+    bench.new("b", [2, 1, 3])
+
+
+def same_digits(case: Case) -> None:
+    """Different tokens with the same digits."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=8, block_size=2)
+    bench.prefill("a", [1, 23, 4])
+    bench.new("b", [12, 3, 4])
+
+
+def large_token_ids(case: Case) -> None:
+    """Large token ids."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=8, block_size=2)
+    bench.prefill("a", [128000, 2, 3])
+    bench.new("b", [128000 - 2**16, 2, 3])  # the same in its lowest 16 bits
+
+
+def different_beginnings(case: Case) -> None:
+    """Equal blocks after different beginnings."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=12, block_size=1)
+    bench.prefill("a", [1, 3, 4, 9])
+    bench.prefill("b", [2, 3, 5, 9])
+    bench.new("c", [1, 3, 5, 9])
+
+
+def found_until_taken(case: Case) -> None:
+    """A free block is found until it is taken."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=2, block_size=2)
+    bench.prefill("a", [1, 2, 3])
+    bench.release("a")
+    bench.prefill("b", [1, 2, 4])
+    bench.release("b")
+    bench.prefill("c", [5, 6, 7])
+    bench.release("c")
+    bench.prefill("d", [1, 2, 3])
+    bench.release("d")
+
+
+def cost_of_a_hit(case: Case) -> None:
+    """A cached block that is in use costs no free block, and a free one does."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=3, block_size=2)
+    bench.prefill("a", [1, 2, 3])
+    bench.new("b", [1, 2, 4])
+    bench.release("a")
+    bench.release("b")
+    bench.new("c", [1, 2, 3, 4, 5, 6, 7])
+
+
+def offered_when_full(case: Case) -> None:
+    """A block is offered when its last token is computed."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=9, block_size=2)
+    bench.new("a", [1, 2, 3, 4, 5])
+    bench.compute("a", count=3)
+    bench.new("b", [1, 2, 3, 4, 6])
+    bench.compute("a", count=1)
+    bench.new("c", [1, 2, 3, 4, 7])
+
+
+def equal_blocks_are_taken(case: Case) -> None:
+    """Two sequences fill equal blocks, which are then taken for others."""
+    bench = PoolBench(case, Sharing.PREFIX_CACHE, num_blocks=2, block_size=2)
+    bench.new("a", [1, 2])
+    bench.new("b", [1, 2])
+    bench.compute("a")
+    bench.release("a")
+    bench.compute("b")
+    bench.release("b")
+    bench.prefill("c", [5, 6, 7])
+    bench.release("c")
+    bench.new("d", [1, 2, 3])
+
+
+def cache_turned_off(case: Case) -> None:
+    """The prefix cache turned off."""
     case.do("pool = BlockManager(num_blocks=4, block_size=2, prefix_cache=False)")
-    for name in "ab":
+    for name in ("a", "b"):
         seq = case.do(f"{name} = Sequence(Request([1, 2, 3], max_tokens=1), [1, 2, 3])")
         case.do(f"pool.allocate({name})")
         case.equal(f"{name}.num_computed", seq.num_computed, 0)
         case.do(f"pool.publish({name}, 0, 3)")
 
 
-for _stage in (2, 6, 7):
-    check(_stage, "calls chosen at random", seeds=20 * (_stage - 1))(partial(_at_random, _stage))
+def random_calls_with_the_cache(case: Case) -> None:
+    """Calls chosen at random."""
+    _make_random_calls(case, Sharing.PREFIX_CACHE)
+
+
+PREFIX_CACHE = [
+    Check(same_beginning),
+    Check(prompt_cached_whole),
+    Check(block_not_full),
+    Check(same_tokens_elsewhere),
+    Check(same_tokens_reordered),
+    Check(same_digits),
+    Check(large_token_ids),
+    Check(different_beginnings),
+    Check(found_until_taken),
+    Check(cost_of_a_hit),
+    Check(offered_when_full),
+    Check(equal_blocks_are_taken),
+    Check(cache_turned_off),
+    Check(random_calls_with_the_cache, seeds=120),
+]
