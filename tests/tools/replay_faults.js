@@ -1,39 +1,64 @@
 // Runs in the page: goes through every frame, and returns what is wrong with any of them.
-// In each frame it follows the first sequence, and `followed` of the running ones, taken in turn.
-(followed) => {
+// Each frame is checked as it comes, and then with one of its running sequences followed.
+() => {
   const faults = new Map();
-  const check = (holds, what) => holds || faults.has(what) || faults.set(what, [now, chosen]);
   const all = (selector) => [...document.querySelectorAll(selector)];
-  const shown = (selector) => all(selector).filter((element) => element.checkVisibility());
-  const rect = (element) => element.getBoundingClientRect();
-  const within = (inner, outer) => inner.top >= outer.top - 1.5 && inner.left >= outer.left - 1.5 &&
-    inner.bottom <= outer.bottom + 1.5 && inner.right <= outer.right + 1.5;
+  const shown = (selector) => all(selector).filter((target) => target.checkVisibility());
+  const rect = (target) => target.getBoundingClientRect();
+
+  function check(holds, fault) {
+    if (!holds && !faults.has(fault)) faults.set(fault, `${fault}: #${currentLink()}`);
+  }
+
+  function within(inner, outer) {
+    const slack = 1.5;
+    const fitsDown = inner.top >= outer.top - slack && inner.bottom <= outer.bottom + slack;
+    return fitsDown && inner.left >= outer.left - slack && inner.right <= outer.right + slack;
+  }
 
   /** Inside the window, and inside everything that could cut it off. */
-  function seen(element) {
-    for (let box = element.parentElement; box; box = box.parentElement) {
+  function isSeen(target) {
+    const own = rect(target);
+    for (let box = target.parentElement; box; box = box.parentElement) {
       const cuts = getComputedStyle(box).overflow !== "visible" || box.matches(".card");
-      if (cuts && !within(rect(element), rect(box))) return false;
+      if (cuts && !within(own, rect(box))) return false;
     }
-    const screen = new DOMRect(0, 0, innerWidth, innerHeight);
-    return element.checkVisibility() && within(rect(element), screen);
+    return target.checkVisibility() && within(own, new DOMRect(0, 0, innerWidth, innerHeight));
   }
 
   /** A click on its middle would reach it. */
-  function hit(element) {
-    const { x, y, width, height } = rect(element);
-    return element.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+  function isClickable(target) {
+    const { x, y, width, height } = rect(target);
+    return target.contains(document.elementFromPoint(x + width / 2, y + height / 2));
   }
 
   function checkWindow() {
     const root = document.documentElement;
     check(root.scrollHeight <= innerHeight && root.scrollWidth <= innerWidth, "page scrolls");
-    check(all("#controls > button, #slider, #step, #meaning").every(seen), "controls hidden");
-    check(shown("#events li, #more, #address, #queue, #left-out").every(seen), "text cut off");
+    const fixtures = all("#controls > button, #slider, #step, #meaning, #picture");
+    check(fixtures.every(isSeen), "controls hidden");
+    const lines = shown("#events li, #more, #address, #window, #queue, #left-out");
+    check(lines.every(isSeen), "text cut off");
     for (const box of shown("#events, #meaning, #work, #address, .users, main :is(h2, h3)")) {
-      const over = [box.scrollHeight - box.clientHeight, box.scrollWidth - box.clientWidth];
-      check(Math.max(...over) <= 1, `${box.id || box.className || box.tagName} overflows`);
+      const over = Math.max(box.scrollHeight - box.clientHeight, box.scrollWidth - box.clientWidth);
+      check(over <= 1, `${box.id || box.className || box.tagName} overflows`);
     }
+  }
+
+  function checkEvents() {
+    const [first] = shown("#events li");
+    const events = currentEvents();
+    if (events.some(({ kind }) => kind === "preempted")) {
+      check(first.querySelector(".kind.preempted"), "a preemption is not the first event");
+    } else if (events.some(({ seq }) => seq === chosenSequence())) {
+      const name = first.querySelector(".chip")?.textContent;
+      check(!name || name === byId("chosen").textContent, "own events come later");
+    }
+    const explained = document.querySelector("#events .explained");
+    const name = explained?.querySelector(".chip")?.textContent;
+    check(!name || name === byId("chosen").textContent, "another sequence is explained");
+    if (view.followed === null && events.length > 0) check(explained === first, "none explained");
+    check(all("#sequences .chosen").every(isSeen), "the chosen sequence's button is hidden");
   }
 
   function checkTokens(tokens, box) {
@@ -41,75 +66,103 @@
       const { width, height } = rect(token);
       check(width >= 7 && height >= 12 && token.textContent.trim(), `a token in ${box.id} is tiny`);
       check(within(rect(token), rect(token.closest(".strip"))), `a token in ${box.id} is cut off`);
-      if (!within(rect(token), rect(box))) box.scrollTop += rect(token).top - rect(box).top;
-      check(hit(token), `a token in ${box.id} cannot be clicked`);
+    }
+  }
+
+  /** Rows are left out only behind a marker. */
+  function checkFolds(box) {
+    for (const row of box.querySelectorAll(":scope > [hidden]")) {
+      check(row.previousSibling.matches("[hidden], .skipped"), "skipped rows are not marked");
     }
   }
 
   function checkPool() {
     const blocks = all("#pool .row, #pool .tile");
-    check(numBlocks > 40 || blocks.every(seen), "small pool cut off");
-    const words = shown("#events li, #address").map((line) => line.textContent).join(" ");
-    const named = words.replace(/logical block \d+/g, "").matchAll(/blocks? (\d+(?:, \d+)*)/g);
-    for (const number of [...named].flatMap((match) => match[1].split(", "))) {
-      check(seen(blocks[number]) && hit(blocks[number]), "a block that the text names is hidden");
+    check(numBlocks > 40 || blocks.every(isSeen), "small pool cut off");
+    const text = shown("#events li, #address").map((line) => line.textContent);
+    const physical = text.join(" ").replace(/logical block \d+/g, "");
+    for (const [, numbers] of physical.matchAll(/blocks? (\d+(?:, \d+)*)/g)) {
+      for (const block of numbers.split(", ").map((number) => blocks[number])) {
+        check(isSeen(block) && isClickable(block), "a block that the text names is hidden");
+      }
     }
-    check(shown("#logical .row:last-child .entry").every(seen), "the table's end is hidden");
-    const changed = eventsAt().flatMap((event) => event.blocks);
-    check(blocks.every((b, n) => b.matches(".marked") === changed.includes(n)), "wrong marks");
+    const changed = currentEvents().flatMap((event) => event.blocks);
     for (const [number, block] of blocks.entries()) {
-      const { length } = blockAt(number).holders;
-      if (length < 2) continue;
+      check(block.matches(".marked") === changed.includes(number), "wrong marks");
+      const { holders } = blockAt(number);
+      if (holders.length < 2 || !block.checkVisibility()) continue;
       const label = block.querySelector(".count") ?? block.lastChild;
-      check(label.textContent === `×${length}`, "wrong reference count");
+      check(label.textContent === `×${holders.length}`, "wrong reference count");
       check(within(rect(label), rect(block)), "a reference count is cut off");
     }
+    checkFolds(byId("pool"));
+    checkTokens(shown("#pool .token"), byId("pool"));
   }
 
-  function checkSequence() {
-    const { computed } = sequenceAt(chosen);
-    const own = eventsAt().find(({ seq }) => seq === chosen);
-    if (own) check(shown("#events li")[0].textContent.includes(own.text), "own events come later");
-    if (!computed) return;
-    const newest = shown("#logical .picked");
-    check(newest.length === 1 && seen(newest[0]), "the addressed token is hidden");
-    const tokens = shown("#logical .token");
-    const positions = tokens.map((token) => Number(token.dataset.position));
+  function checkTable() {
+    checkFolds(byId("logical"));
+    check(all("#logical .sink").every(isSeen), "a sink is hidden");
+    check(all("#logical .hole.marked .entry").every(isSeen), "the new hole is hidden");
+    if (tableRows.length === 0) return;
+    const entry = tableRows[addressedToken().logical]?.querySelector(".entry");
+    check(!entry || isSeen(entry), "the addressed entry is hidden");
+  }
+
+  function checkWords() {
+    const { computed } = sequenceAt(chosenSequence());
+    if (computed === 0) return;
+    const picked = shown("#logical .picked");
+    check(picked.length === 1 && isSeen(picked[0]), "the addressed token is hidden");
+    const positions = all("#logical .token").map((token) => Number(token.dataset.position));
     check(`${positions}` === `${range(computed)}`, "a position is missing");
-    checkTokens(tokens, $("logical"));
-    const token = tokens[(7 * now) % tokens.length];
+    const tokens = shown("#logical .token");
+    checkTokens(tokens, byId("logical"));
+    const token = tokens[(7 * view.frame) % tokens.length];
+    reveal(byId("logical"), token);
+    check(isClickable(token), "a token cannot be clicked");
     token.click();
-    check($("address").textContent.includes(`position ${token.dataset.position}:`), "wrong pick");
+    const address = byId("address").textContent;
+    check(address.includes(`position ${token.dataset.position}:`), "wrong pick");
+    checkWindow();
   }
 
-  const phone = $("views").checkVisibility();
-  const places = new Set();
-  for (const view of phone ? ["pool", "sequence"] : ["pool"]) {
-    document.querySelector(`#views [value="${view}"]`).click();
-    const [pool, sequence] = [view === "pool", view === "sequence" || !phone];
-    for (const frame of range(frames.length)) {
-      chosen = 0;
-      go(frame);
-      checkWindow();
-      if (pool) {
-        places.add(["pool", "play"].map((id) => rect($(id)).top).join());
-        checkPool();
-        checkTokens(all("#pool .token"), $("pool"));
-      }
-      const [running] = at(run.queues);
-      for (const turn of range(Math.min(followed, running.length))) {
-        choose(running[(frame * followed + turn) % running.length]);
-        if (pool) checkPool();
-        if (sequence) checkSequence();
-      }
-    }
+  function checkView() {
+    checkWindow();
+    checkEvents();
+    checkTable();
+    if (byId("pool").checkVisibility()) checkPool();
   }
-  check(places.size === 1, "stepping moves things");
-  go(1);
-  const size = (element) => parseFloat(getComputedStyle(element).fontSize);
-  check(shown("main *").every((element) => !size(element) || size(element) >= 12), "small text");
-  const marks = all("#marks button").map(rect).sort((a, b) => a.left - b.left);
-  check(marks.length > 1 && marks.every((mark) => mark.width >= 23.9), "small marks");
-  check(marks.slice(1).every((mark, n) => mark.left >= marks[n].right), "marks overlap");
-  return [...faults].map(([what, [frame, index]]) => `${what}: frame ${frame}, sequence ${index}`);
+
+  function checkPanel(panel) {
+    document.querySelector(`#views [value="${panel}"]`).click();
+    const places = new Set();
+    for (const frame of frames.keys()) {
+      setFollowed(null);
+      goTo(frame);
+      checkView();
+      places.add(`${rect(byId("pool")).top} ${rect(byId("play")).top}`);
+      const { running } = queuesAt();
+      if (running.length === 0) continue;
+      follow(running[frame % running.length]);
+      checkView();
+      if (byId("text").checkVisibility()) checkWords();
+    }
+    check(places.size === 1, "stepping moves things");
+  }
+
+  function checkMarks() {
+    const marks = all("#marks button").map(rect);
+    marks.sort((one, other) => one.left - other.left);
+    check(marks.length > 1 && marks.every((mark) => mark.width >= 23.9), "small marks");
+    const overlaps = (mark, place) => place > 0 && mark.left < marks[place - 1].right;
+    check(!marks.some(overlaps), "marks overlap");
+  }
+
+  const isPhone = byId("views").checkVisibility();
+  for (const panel of isPhone ? ["pool", "sequence"] : ["pool"]) checkPanel(panel);
+  checkMarks();
+  goTo(1);
+  const sizes = shown("main *").map((target) => parseFloat(getComputedStyle(target).fontSize));
+  check(!sizes.some((size) => size > 0 && size < 12), "small text");
+  return [...faults.values()];
 }

@@ -7,12 +7,15 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import assert_one_message, command, greedy, tokens
+import torch
+from support import VOCAB, assert_one_message, command, greedy, tokens
 
 from paged_llama import paged
 from paged_llama.cli import report
 from paged_llama.model.tokenizer import load_tokenizer
-from paged_llama.tools import replay
+from paged_llama.tools.replay.words import words_of
+
+A = 64  # the tiny Llama's token for the letter a
 
 
 @pytest.fixture
@@ -30,9 +33,13 @@ def data(out):
     return json.loads(re.search(r'application/json">(.*?)</script>', out.read_text("utf-8"))[1])
 
 
+def events(out):
+    return [event for frame in data(out)["frames"] for event in frame["events"]]
+
+
 def test_the_default_run_has_all_five_events(record, out):
     stats = record().stats
-    kinds = [event[0] for frame in data(out)["frames"] for event in frame["events"]]
+    kinds = [event["kind"] for event in events(out)]
     assert {"allocated", "shared", "copied", "preempted", "freed"} <= set(kinds)
     assert kinds.count("preempted") == stats["preemptions"]
     assert kinds.count("copied") == stats["copied_blocks"]
@@ -70,11 +77,85 @@ def test_a_lessons_option_needs_its_lesson(record, flags, lesson):
 def test_no_event_names_a_hole(decode, out):
     flags = ["--window-blocks", 2, "--block-size", 4, "--num-blocks", 4, "--samples", 2]
     decode("replay", [tokens(18)], 9, "--lesson", "window", *flags, "--out", out)
-    events = [event for frame in data(out)["frames"] for event in frame["events"]]
-    assert {"slid", "shared", "preempted", "freed"} <= {kind for kind, *_ in events}
-    assert min(block for _, _, blocks, _ in events for block in blocks) == 0
-    assert events[0][3] == "A1 starts and takes blocks 0, 1, 2 for 12 tokens"
-    assert "others" not in events[-1][3]
+    seen = events(out)
+    assert {"slid", "shared", "preempted", "freed"} <= {event["kind"] for event in seen}
+    assert min(block for event in seen for block in event["blocks"]) == 0
+    assert seen[0]["text"] == "starts and takes blocks 0, 1, 2 for 12 tokens"
+    assert "others" not in seen[-1]["text"]
+
+
+def test_guesses_are_told_as_the_speculator_counts_them(decode, out):
+    flags = ["--lesson", "speculate", "--draft", 6, "--block-size", 4, "--num-blocks", 40]
+    stats = decode("replay", [tokens(30), tokens(9)], 40, *flags, "--out", out).stats
+    told = "\n".join(f"{event['kind']}: {event['text']}" for event in events(out))
+    assert sum(map(int, re.findall(r"writes (\d+) guessed", told))) == stats["drafted_tokens"]
+    assert sum(map(int, re.findall(r"keeps (\d+) of", told))) == stats["accepted_tokens"] > 0
+    assert re.search(r"allocated: takes block \d+ for its guesses", told)
+    assert re.search(r"rejected: keeps \d of \d guessed tokens and gives back block \d+:", told)
+    assert told.count("rejected:") == len(re.findall("the model chose “.+”, not “.+”", told))
+
+
+def test_an_answer_that_ends_on_a_guess_rejects_nothing(record, out):
+    def compute(self, work, batch=None):
+        """A model that goes round the letters a, b, c, d."""
+        wanted = (batch or paged.Batch(work, 4, "cpu")).last.long()
+        ids = paged.Batch(work, 4, "cpu").ids[wanted].long()
+        return torch.eye(VOCAB)[A + (ids - A + 1) % 4]
+
+    prompt = out.with_name("prompt.json")
+    prompt.write_text(json.dumps([{"prompt_token_ids": [A + n % 4 for n in range(8)]}]))
+    flags = ["--prompts", prompt, "--block-size", 4, "--num-blocks", 8, "--stop", "c"]
+    with mock.patch.object(paged.KVCache, "compute", compute):
+        assert record(1, "--lesson", "speculate", *flags).status == 0
+    [verdict] = [event for event in events(out) if event["text"].startswith("keeps")]
+    assert verdict["kind"] == "accepted"
+    assert verdict["text"] == "keeps 1 of 4 guessed tokens, and then its answer ends"
+
+
+POLICIES = """
+from paged_llama.paged import Scheduler
+
+class Oldest(Scheduler):
+    def victim(self, candidates):
+        return candidates[0]
+
+class Greedy(Scheduler):
+    def chunk(self, seq, budget):
+        return super().chunk(seq, budget) + (self.stats.steps == 2)
+"""
+
+
+@pytest.fixture
+def policies(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text(POLICIES)
+    return path
+
+
+def test_a_users_scheduler_decides_what_is_recorded(decode, out, policies):
+    def first(kind, *flags):
+        prompts = [tokens(16, 1), tokens(16, 2), tokens(15, 3)]
+        assert decode("replay", prompts, 3, "--num-blocks", 3, "--out", out, *flags).status == 0
+        index = next(event["seq"] for event in events(out) if event["kind"] == kind)
+        return data(out)["sequences"][index]["name"]
+
+    assert first("preempted") == "C"
+    assert first("preempted", "--scheduler", f"{policies}:Oldest") == "A"
+    assert first("allocated", "--scheduler", "paged_llama.extras.policies:ShortestFirst") == "C"
+
+
+def test_a_scheduler_that_breaks_a_rule_is_told_which_and_gets_the_page_so_far(
+    decode, out, policies
+):
+    result = decode("replay", [tokens(5)], 9, "--scheduler", f"{policies}:Greedy", "--out", out)
+    assert_one_message(result, 2, "Greedy breaks a rule", "only tokens not yet computed")
+    assert data(out)["frames"][-1]["step"] == 2
+
+
+def test_a_scheduler_is_neither_combined_with_a_lesson_nor_overwritten(record, policies):
+    mine = ["--scheduler", f"{policies}:Oldest"]
+    assert_one_message(record(*mine, "--lesson", "window"), 2, "--lesson", "--scheduler")
+    assert_one_message(record(*mine, "--out", policies), 2, "would overwrite")
 
 
 def test_the_default_path_is_checked_before_the_run(tmp_path, monkeypatch):
@@ -98,7 +179,7 @@ def test_a_write_that_fails_keeps_the_old_page(decode, out):
 
 def test_a_character_split_over_tokens_is_whole(tiny):
     tokenizer = load_tokenizer(Path(tiny))
-    assert replay.pieces(tokenizer, tokenizer.plain("a漢b")) == ["a", "", "", "漢", "b"]
+    assert words_of(tokenizer, tokenizer.plain("a漢b")) == ["a", "", "", "漢", "b"]
 
 
 def test_ctrl_c_keeps_the_answers_and_the_page(decode, out):
@@ -111,12 +192,13 @@ def test_ctrl_c_keeps_the_answers_and_the_page(decode, out):
         result = decode("replay", [tokens(5), tokens(6)], [2, 9], "--out", out)
     assert result.status == 130 and [len(answers) for answers in result.answers] == [1, 0]
     assert data(out)["frames"][-1]["step"] == 3
+    assert events(out)[-1]["text"] == "The run ends here, with 1 request unanswered"
 
 
 def test_a_closed_pipe_keeps_the_page(record, out):
     with mock.patch.object(report, "show", side_effect=BrokenPipeError):
         assert record("--prompt", "Hi", "--max-new-tokens", 2, "--num-blocks", 8).status == 141
-    assert data(out)["sequences"][0]["state"][-1][1] == "finished"
+    assert data(out)["sequences"][0]["history"][-1][1] == "finished"
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The live block map, and the observer that it shares with the replay page."""
+"""The live block map."""
 
 import contextlib
 import io
@@ -14,17 +14,15 @@ import pytest
 from rich.cells import cell_len
 from support import command, greedy, tokens
 
-from paged_llama import paged
-from paged_llama.cli import driver
-from paged_llama.cli.arguments import WatchOptions
+from paged_llama.__main__ import make_parser
 from paged_llama.model.tokenizer import load_tokenizer
-from paged_llama.request import Request
-from paged_llama.run import prepare
-from paged_llama.tools import observer, watch
+from paged_llama.tools.watch import screen
+from paged_llama.tools.watch.command import main
 
 NASTY = "\x1b[2J[bold]x[/bold] 漢字"
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
-MOVES = re.compile(r"\r\x1b\[\d+A|\x1b\[[JK]")
+UP = "\x1b[1A"
+ERASING = re.compile(r"\r(?:\x1b\[2K|\x1b\[1A)+")
 
 
 class Terminal(io.StringIO):
@@ -41,69 +39,20 @@ def terminal(monkeypatch):
 
 
 @pytest.fixture
-def options(tiny):
-    fixed = {"model": tiny, "device": "cpu", "attention": "torch", "ignore_eos": True}
-    return lambda **more: WatchOptions(**fixed | {"max_new_tokens": 4, "num_blocks": 8} | more)
+def watch(tiny):
+    """Runs `watch` on the present standard streams, which `support.command` would replace."""
+
+    def run(*flags):
+        fixed = ["--model", tiny, "--device", "cpu", "--attention", "torch", "--ignore-eos"]
+        words = ["watch", *fixed, "--max-new-tokens", 4, "--num-blocks", 8, *flags]
+        words = [str(word) for word in words]
+        return main(make_parser(words).parse_args(words))
+
+    return run
 
 
 def frames(text):
     return ["Step " + frame for frame in re.split(r"(?m)^Step ", text)[1:]]
-
-
-def events(options, prompts, new, samples=1, **more):
-    run = prepare(options(**more), with_prompts=False)
-    run.requests = [Request(prompt, new, samples=samples) for prompt in prompts]
-    seen = []
-    list(observer.observe(run, lambda scheduler, _: seen.extend(scheduler.events)))
-    return [f"{event.kind}: {event.text}" for event in seen]
-
-
-def test_events_of_a_fork(options):
-    assert events(options, [tokens(20)], 2, samples=2) == [
-        "allocated: A1 starts and takes blocks 0, 1 for 20 tokens",
-        "shared: A2 forks from A1 and points to blocks 0, 1",
-        "copied: A1 copies shared block 1 to block 2, to write in it",
-        "freed: A1 is finished and frees block 2; others still use 1 block",
-        "freed: A2 is finished and frees blocks 0, 1",
-    ]
-
-
-def test_a_preempted_sequence_that_finds_its_own_blocks_shares_nothing(options):
-    assert events(options, [tokens(16, 1), tokens(16, 2)], 3, num_blocks=3) == [
-        "allocated: A starts and takes block 0 for 16 tokens",
-        "allocated: B starts and takes block 1 for 16 tokens",
-        "allocated: A has no empty slot and takes block 2",
-        "preempted: B finds no free block, waits and frees block 1",
-        "freed: A is finished and frees blocks 0, 2",
-        "reused: B finds its first 16 tokens cached in block 1",
-        "allocated: B resumes and takes block 2 for 1 token",
-        "freed: B is finished and frees blocks 1, 2",
-    ]
-
-
-def test_a_preemption_names_its_cause(options):
-    seen = events(options, [tokens(16, 1), tokens(16, 2)], 2, num_blocks=2)
-    assert seen[2:4] == [
-        "preempted: B makes room for A, waits and frees block 1",
-        "allocated: A has no empty slot and takes block 1 (evicted from the prefix cache)",
-    ]
-    assert "A2 is over --max-running" in events(options, [tokens(4)], 2, 2, max_running=1)[2]
-
-
-def test_a_preemption_names_whichever_victim_the_scheduler_chose(options, monkeypatch):
-    monkeypatch.setattr(paged.Scheduler, "victim", lambda self, candidates: candidates[:2][-1])
-    seen = events(options, [tokens(16, seed) for seed in range(3)], 2, num_blocks=3)
-    assert seen[3] == "preempted: B makes room for A, waits and frees block 1"
-
-
-def test_the_observer_replaces_no_method(options):
-    run = prepare(options(prompt=["Hi"]))
-    list(observer.observe(run, lambda *_: None))
-    assert not set(vars(run.blocks)) & set(dir(paged.BlockManager))
-
-
-def test_every_request_has_a_name_of_its_own():
-    assert len({observer.letters(number) for number in range(3000)}) == 3000
 
 
 def test_watching_changes_nothing_and_leaves_standard_output_to_the_json(decode, tiny):
@@ -123,6 +72,12 @@ def test_a_frame_shows_owners_fill_sharing_and_the_cache(decode):
     assert "0 ~ 1 . 2 . 3 ." in " ".join(shown[-1].split())
 
 
+def test_slots_that_await_their_chunk_are_not_called_empty(decode):
+    flags = ["--max-batch-tokens", 20, "--num-blocks", 8, "--attention", "torch"]
+    first = frames(decode("watch", [tokens(100)], 2, *flags).err)[0]
+    assert "Step 1 |" in first and "12 of 112 slots empty" in first
+
+
 @pytest.mark.parametrize(
     ("count", "blocks", "size", "title"),
     [
@@ -132,25 +87,25 @@ def test_a_frame_shows_owners_fill_sharing_and_the_cache(decode):
         (60, 200_000, 1, "to a cell"),
     ],
 )
-def test_any_pool_fits_80_by_24(options, terminal, count, blocks, size, title):
-    prompts = [f"{number} {NASTY}" for number in range(count)]
-    with contextlib.redirect_stderr(terminal), mock.patch.object(watch, "REDRAW_SECONDS", 0):
-        watch.main(options(prompt=prompts, num_blocks=blocks, block_size=size, json=True))
-    shown = frames(MOVES.sub("", COLOUR.sub("", terminal.getvalue())))
+def test_any_pool_fits_80_by_24(watch, terminal, count, blocks, size, title):
+    prompts = [f"--prompt={number} {NASTY}" for number in range(count)]
+    with contextlib.redirect_stderr(terminal), mock.patch.object(screen, "REDRAW_SECONDS", 0):
+        watch(*prompts, "--num-blocks", blocks, "--block-size", size, "--json")
+    shown = frames(ERASING.sub("", COLOUR.sub("", terminal.getvalue())))
     assert title in shown[-1] and "\x1b" not in "".join(shown)
     for frame in shown:
         assert frame.count("\n") < 24 and max(map(cell_len, frame.split("\n"))) < 80
         assert frame.splitlines()[-1].startswith("freed")  # nothing was cut off to fit
-    moves = re.findall(r"\x1b\[(\d+)A", terminal.getvalue())
-    assert moves == [str(frame.count("\n")) for frame in shown[:-1]]
+    moves = [erasing.count(UP) for erasing in ERASING.findall(terminal.getvalue())]
+    assert moves == [frame.count("\n") for frame in shown[:-1]]
 
 
 @pytest.mark.parametrize("no_color", [False, True])
-def test_no_color(options, terminal, monkeypatch, no_color):
+def test_no_color(watch, terminal, monkeypatch, no_color):
     if no_color:
         monkeypatch.setenv("NO_COLOR", "1")
     with contextlib.redirect_stdout(terminal):
-        watch.main(options(prompt=["Hi"]))
+        watch("--prompt", "Hi")
     assert bool(COLOUR.search(terminal.getvalue())) != no_color
 
 
@@ -160,35 +115,16 @@ def test_markup_and_escapes_stay_text(decode, tiny):
     assert r"\x1b[2J[bold]x" in frames(shown)[0] and "\x1b" not in shown
 
 
-def test_a_stream_that_has_only_ascii_gets_ascii_bars(options):
+def test_a_stream_that_has_only_ascii_gets_ascii_bars(watch):
     stream = io.TextIOWrapper(io.BytesIO(), "ascii", errors="replace")
     with contextlib.redirect_stdout(stream):
-        watch.main(options(prompt=["Hi"]))
+        watch("--prompt", "Hi")
     stream.flush()
     assert b"0 A ########" in stream.buffer.getvalue()
 
 
-def test_drawing_is_off_the_clock(options):
-    now = [0.0]
-
-    def draw(*_):
-        now[0] += 100
-
-    def compute(self, work, real=paged.KVCache.compute):
-        now[0] += 1
-        return real(self, work)
-
-    run = prepare(options(prompt=["Hi"]))
-    with (
-        mock.patch.object(time, "perf_counter", lambda: now[0]),
-        mock.patch.object(paged.KVCache, "compute", compute),
-    ):
-        driver.drive(run, lambda run: observer.observe(run, draw), progress=False)
-    assert run.stats.seconds == run.stats.steps == 4
-
-
 @pytest.mark.parametrize("live", [False, True])
-def test_a_delay_draws_every_step_and_pauses_off_the_clock(options, terminal, capsys, live):
+def test_a_delay_draws_every_step_and_pauses_off_the_clock(watch, terminal, capsys, live):
     stream, pauses = terminal if live else io.StringIO(), []
 
     def sleep(seconds):
@@ -199,7 +135,7 @@ def test_a_delay_draws_every_step_and_pauses_off_the_clock(options, terminal, ca
         mock.patch.object(time, "sleep", sleep),
         mock.patch.object(time, "perf_counter", lambda: 30.0 * len(pauses)),
     ):
-        watch.main(options(prompt=["Hi"], json=True, delay=30))
+        watch("--prompt", "Hi", "--json", "--delay", 30)
     assert re.findall(r"Step (\d+) \|", stream.getvalue()) == list("012344")
     assert pauses == [(30, drawn) for drawn in range(1, 6)]  # none after the last frame
     assert json.loads(capsys.readouterr().out)["stats"]["generate_seconds"] == 0
@@ -207,21 +143,21 @@ def test_a_delay_draws_every_step_and_pauses_off_the_clock(options, terminal, ca
 
 @pytest.mark.parametrize(("failure", "status"), [(KeyboardInterrupt, 130), (BrokenPipeError, 141)])
 def test_a_run_cut_short_keeps_its_finished_answers(tiny, failure, status):
-    def draw(self, scheduler):
+    def draw(self, observer):
         if self.run.requests[0].outputs:
             raise failure
 
     flags = ["--model", tiny, "--device", "cpu", "--num-blocks", 3, "--attention", "torch"]
     prompts = ["--prompt", "first", "--prompt", "second", "--max-new-tokens", 4]
-    with mock.patch.object(watch.Screen, "draw", draw):
+    with mock.patch.object(screen.Screen, "draw", draw):
         result = command("watch", *flags, *prompts, "--max-running", 1)
     shown = result.out if status == 130 else result.err
     assert result.status == status and "[1] first" in shown and "[2]" not in shown
 
 
-def test_the_json_survives_a_closed_pipe_for_the_frames(options, capsys):
+def test_the_json_survives_a_closed_pipe_for_the_frames(watch, capsys):
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "w") as closed, mock.patch.object(sys, "stderr", closed):
-        assert watch.main(options(prompt=["Hi"], json=True)) == 0
+        assert watch("--prompt", "Hi", "--json") == 0
     assert '"finish_reason": "length"' in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""`replay`: a run as a web page to step through."""

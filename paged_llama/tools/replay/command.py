@@ -1,0 +1,77 @@
+"""A run as a web page to step through.                    Try it: python -m paged_llama replay
+
+What it teaches: a block table turns a sequence's logical blocks into scattered physical ones, and
+all of memory management is five events: allocating, sharing, copying, preempting and freeing. The
+naive slab stands beside the pool, in the same memory, to show what they are for.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note
+from paged_llama.cli import driver
+from paged_llama.cli.files import check_output, replacing
+from paged_llama.cli.flags import options_from
+from paged_llama.cli.schedulers import load_scheduler
+from paged_llama.extras.flags import DEFAULT_DRAFT, DEFAULT_SINK_BLOCKS, DEFAULT_WINDOW_BLOCKS
+from paged_llama.options import default_prompts
+from paged_llama.run import Run, prepare
+from paged_llama.tools.observer import Look
+from paged_llama.tools.replay import decoders, demo
+from paged_llama.tools.replay.decoders import Steps, WindowSize
+from paged_llama.tools.replay.recorder import Recorder
+from paged_llama.tools.replay.render import render_page
+
+
+def main(args: argparse.Namespace) -> int:
+    check_lesson_flags(args)
+    check_output("--out", args.out, args.prompts or default_prompts(), scheduler_file(args))
+    decoder = choose_decoder(args)
+    run = demo.prepare_demo(args) if is_demo(args) else prepare(options_from(args))
+    recorder = Recorder(run.tokenizer)
+    try:
+        return driver.answer(run, lambda run: decoder(run, recorder.look))
+    finally:  # after Ctrl-C or a closed pipe, the page has the steps so far
+        if recorder.frames:
+            window = window_size(args) if args.lesson == "window" else None
+            with replacing(args.out) as draft:
+                draft.write_text(render_page(run, recorder, window), "utf-8")
+            note(f"wrote {args.out}: open it in a browser")
+
+
+def is_demo(args: argparse.Namespace) -> bool:
+    return args.count is None and args.prompt is None and args.prompts is None
+
+
+def check_lesson_flags(args: argparse.Namespace) -> None:
+    for flag, value, lesson in [
+        ("--draft", args.draft, "speculate"),
+        ("--window-blocks", args.window_blocks, "window"),
+        ("--sink-blocks", args.sink_blocks, "window"),
+    ]:
+        if value is not None and args.lesson != lesson:
+            raise BadInput(f"{flag} needs --lesson {lesson}")
+
+
+def scheduler_file(args: argparse.Namespace) -> str | None:
+    """The FILE.py of --scheduler, which the page must not overwrite."""
+    return args.scheduler.rpartition(":")[0] if args.scheduler else None
+
+
+def choose_decoder(args: argparse.Namespace) -> Callable[[Run, Look], Steps]:
+    if args.scheduler is not None:
+        return partial(decoders.with_scheduler, scheduler_cls=load_scheduler(args.scheduler))
+    if args.lesson == "speculate":
+        draft = DEFAULT_DRAFT if args.draft is None else args.draft
+        return partial(decoders.with_speculation, draft=draft)
+    if args.lesson == "window":
+        return partial(decoders.with_window, size=window_size(args))
+    return decoders.plain
+
+
+def window_size(args: argparse.Namespace) -> WindowSize:
+    default_blocks = demo.WINDOW_BLOCKS if is_demo(args) else DEFAULT_WINDOW_BLOCKS
+    sinks = DEFAULT_SINK_BLOCKS if args.sink_blocks is None else args.sink_blocks
+    return WindowSize(args.window_blocks or default_blocks, sinks)

@@ -1,0 +1,94 @@
+// Drawing the whole page, and starting it.
+
+function draw() {
+  document.documentElement.style.colorScheme = view.theme ?? "";
+  drawSlider();
+  drawStory();
+  drawSequences();
+  drawPaged();
+  drawNaive();
+}
+
+function drawPaged() {
+  const marks = markedBlocks();
+  if (sequences.length === 0) {
+    drawPool([], marks); // every request was refused
+    return;
+  }
+  const index = chosenSequence();
+  const table = tableOf(index);
+  drawTable(index, table, marks);
+  drawAddress(index);
+  drawText(index);
+  drawPool(table, marks);
+  revealInTable();
+  revealInPool();
+  drawArrows();
+}
+
+function show() {
+  draw();
+  writeLink();
+}
+
+/** Fits the page to the window, and draws it. */
+function layOut() {
+  // A phone shows one panel at a time, and the pool can be measured only while it is on show.
+  document.body.dataset.view = "pool";
+  drawSequences(); // first, as the pool gets the height that is left
+  layOutMarks();
+  layOutPool();
+  document.body.dataset.view = view.panel;
+  for (const tab of byId("views").children) tab.ariaPressed = String(tab.value === view.panel);
+  draw();
+}
+
+/** Shows what the address bar asks for, and corrects it to what is shown. */
+function openLink() {
+  readLink();
+  layOut();
+  if (location.hash) writeLink();
+}
+
+function connectButtons() {
+  byId("slider").max = lastFrame;
+  byId("slider").oninput = (event) => goTo(Number(event.target.value));
+  byId("previous").onclick = () => goToEvent(-1);
+  byId("back").onclick = () => goTo(view.frame - 1);
+  byId("play").onclick = playOrPause;
+  byId("forward").onclick = () => goTo(view.frame + 1);
+  byId("next").onclick = () => goToEvent(1);
+  byId("more").onclick = showMoreEvents;
+  byId("explain").onclick = () => openGlossary();
+  byId("close").onclick = () => byId("glossary").close();
+  byId("theme").onclick = switchTheme;
+  for (const tab of byId("views").children) tab.onclick = () => switchPanel(tab.value);
+}
+
+function connectPage() {
+  // Pausing on the click would be too late: a step after the press replaces what is being clicked.
+  for (const id of ["events", "logical", "pool"]) byId(id).onpointerdown = pause;
+  for (const id of ["logical", "pool"]) byId(id).onscroll = drawArrows;
+  document.addEventListener("mousedown", (event) => {
+    // A clicked button does not keep the focus, so that Space goes on playing and pausing.
+    if (!event.target.closest("button")) return;
+    event.preventDefault();
+    document.activeElement.blur();
+  });
+  document.addEventListener("click", (event) => {
+    const word = event.target.closest("[data-term]");
+    if (word) openGlossary(word.dataset.term);
+  });
+  document.addEventListener("keydown", onKey);
+  window.addEventListener("resize", layOut);
+  window.addEventListener("hashchange", openLink);
+}
+
+if (slidingWindow !== null) byId("window").append(...describeWindow());
+setUpSequences();
+setUpPool();
+setUpNaive();
+setUpGlossary();
+connectButtons();
+connectPage();
+openLink();

@@ -1,0 +1,91 @@
+// Keeping what the text names on screen, in a box that is too small for all its rows.
+
+const MOST_WANTED_ROWS = 40; // no box has room for more
+
+// `marker` is the room in rem that the style sheet gives the marker of skipped rows.
+const DOWN = { start: "top", end: "bottom", room: "clientHeight", marker: 1 };
+const ACROSS = { start: "left", end: "right", room: "clientWidth", marker: 2.2 };
+
+/** Scrolls a box to one of its elements. scrollIntoView would scroll a notebook around it too. */
+function reveal(box, target) {
+  const outer = box.getBoundingClientRect();
+  const inner = target.getBoundingClientRect();
+  const distance = (axis) => {
+    const before = Math.floor(inner[axis.start] - outer[axis.start]);
+    const after = Math.ceil(inner[axis.end] - outer[axis.start] - box[axis.room]);
+    return before < 0 ? before : clamp(0, after, before);
+  };
+  box.scrollBy(distance(ACROSS), distance(DOWN));
+}
+
+function unfold(box) {
+  for (const marker of box.querySelectorAll(".skipped")) marker.remove();
+  for (const row of box.querySelectorAll(":scope > [hidden]")) row.hidden = false;
+}
+
+/** Hides some rows behind a marker that says which they are. A click on it shows them again. */
+function fold(box, rows, label) {
+  const marker = element("div", "skipped", "⋯", element("span", "", ` ${label} skipped ⋯`));
+  marker.title = `Show ${label}`;
+  marker.onclick = () => {
+    unfold(box);
+    drawArrows();
+  };
+  rows[0].before(marker);
+  for (const row of rows) row.hidden = true;
+}
+
+/**
+ * The runs of rows that lie between some kept rows, with the pixels that folding each would save.
+ * `extent` is the distance from the first kept row to the last, with nothing folded.
+ */
+function measureGaps(rows, kept, axis) {
+  const edge = (row, side) => rows[row].getBoundingClientRect()[side];
+  const marker = axis.marker * pixelsPerRem();
+  const sorted = kept.toSorted((one, other) => one - other);
+  const gaps = [];
+  for (let place = 1; place < sorted.length; place++) {
+    const above = sorted[place - 1];
+    const below = sorted[place];
+    const saving = edge(below, axis.start) - edge(above, axis.end) - marker;
+    if (saving > 0) gaps.push({ first: above + 1, end: below, saving });
+  }
+  const extent = edge(sorted.at(-1), axis.end) - edge(sorted[0], axis.start);
+  return { gaps, extent };
+}
+
+/** As many of the wanted rows as a box has room for, if all that lies between them is folded. */
+function rowsThatFit(rows, wanted, axis, room) {
+  const [first, ...others] = new Set(wanted);
+  const kept = [first];
+  for (const row of others.slice(0, MOST_WANTED_ROWS)) {
+    const { gaps, extent } = measureGaps(rows, [...kept, row], axis);
+    if (extent - sum(gaps.map((gap) => gap.saving)) <= room) kept.push(row);
+  }
+  return kept;
+}
+
+/**
+ * Brings some of a box's rows into view. `wanted` has their indices, the most wanted first. Where
+ * they lie too far apart, rows between them are folded, and `nameRows(first, end)` names those.
+ */
+function showRows(box, rows, wanted, nameRows) {
+  unfold(box);
+  if (wanted.length === 0 || !box.checkVisibility()) return;
+  const axis = getComputedStyle(box).display === "flex" ? ACROSS : DOWN;
+  const room = box[axis.room] + 0.5; // that figure is rounded
+  const kept = rowsThatFit(rows, wanted, axis, room);
+  const { gaps, extent } = measureGaps(rows, kept, axis);
+  let excess = extent - room;
+  for (const gap of gaps.toSorted((one, other) => other.saving - one.saving)) {
+    if (excess <= 0) break;
+    fold(box, rows.slice(gap.first, gap.end), nameRows(gap.first, gap.end));
+    excess -= gap.saving;
+  }
+  for (const row of kept.toReversed()) reveal(box, rows[row]);
+}
+
+/** "block 7" or "blocks 7–12", from `first` up to but not including `end`. */
+function nameBlocks(first, end) {
+  return end - first === 1 ? `block ${first}` : `blocks ${first}–${end - 1}`;
+}

@@ -1,0 +1,1 @@
+"""`watch`: the pool, live in the terminal."""
