@@ -26,10 +26,16 @@ def find_class(given: object) -> type[paged.Scheduler]:
 def build(
     scheduler_cls: type[paged.Scheduler], blocks: paged.BlockPool, options: Options
 ) -> paged.Scheduler:
-    scheduler = scheduler_cls(blocks, options.max_batch_tokens, options.max_running)
+    name = scheduler_cls.__name__
+    try:
+        scheduler = scheduler_cls(blocks, options.max_batch_tokens, options.max_running)
+    except (TypeError, AttributeError) as error:
+        arguments = "a BlockManager, max_batch_tokens and max_running"
+        message = f"{name} cannot be built from {arguments}: {first_line(error)}"
+        raise BadInput(message, field="scheduler_cls") from error
     if not hasattr(scheduler, "waiting"):
         call = "super().__init__(blocks, max_batch_tokens, max_running)"
-        raise BadInput(f"{scheduler_cls.__name__}.__init__ must call {call}", field="scheduler_cls")
+        raise BadInput(f"{name}.__init__ must call {call}", field="scheduler_cls")
     return scheduler
 
 

@@ -38,6 +38,12 @@ class SkipsInit(paged.Scheduler):
         pass
 
 
+class NeedsItsOwnPool(paged.Scheduler):
+    def __init__(self, blocks, *limits):
+        super().__init__(blocks, *limits)
+        self.window = blocks.window
+
+
 class ForgetsToAllocate(paged.Scheduler):
     def schedule(self):
         if self.waiting:
@@ -100,6 +106,7 @@ def test_a_broken_rule_is_named(tiny):
         ({"scheduler_cls": "no_such_module.Class"}, "no_such_module"),
         ({"scheduler_cls": f"{__name__}.Missing"}, "Missing"),
         ({"scheduler_cls": NeedsAnArgument}, "weight"),
+        ({"scheduler_cls": NeedsItsOwnPool}, "NeedsItsOwnPool cannot be built.*window"),
         ({"scheduler_cls": SkipsInit}, r"super\(\).__init__"),
     ],
 )
