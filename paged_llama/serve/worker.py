@@ -53,7 +53,9 @@ class Worker:
         if self.closed:
             raise shutting_down()
         if self.num_waiting() >= self.max_waiting:
-            raise ApiError(503, f"the queue is full (--max-waiting {self.max_waiting}); try again")
+            raise ApiError(
+                503, f"the queue is full (--max-waiting {self.max_waiting:,}); try again"
+            )
 
     @contextmanager
     def submit(self, requests: list[Request], arrived: float) -> Iterator[Job]:

@@ -24,7 +24,8 @@ def held(llm):
 
 
 def test_generate_and_a_prefix_cache_that_lasts(llm, tiny):
-    (first,), (second,) = llm.generate([LONG], GREEDY), llm.generate(LONG, GREEDY)
+    (first,) = llm.generate([LONG], GREEDY)
+    (second,) = llm.generate(LONG, GREEDY)
     assert first.outputs[0].token_ids == second.outputs[0].token_ids == greedy(tiny, tokens(40), 8)
     assert (first.num_cached_tokens, second.num_cached_tokens) == (0, 32)
     assert first.finished and first.outputs[0].finish_reason == "length" and not held(llm)
@@ -34,7 +35,8 @@ def test_generate_and_a_prefix_cache_that_lasts(llm, tiny):
 def test_only_chat_applies_the_chat_template(llm):
     turn = [{"role": "user", "content": "Hi"}]
     assert len(llm.generate("Hi")[0].prompt_token_ids) == 2
-    (one,), two = llm.chat(turn, GREEDY), llm.chat([turn, turn], GREEDY)
+    (one,) = llm.chat(turn, GREEDY)
+    two = llm.chat([turn, turn], GREEDY)
     assert one.prompt_token_ids.count(257) == 2
     assert [result.outputs for result in two] == [one.outputs] * 2
 
@@ -51,7 +53,8 @@ def test_params_for_each_prompt_and_seeds(llm, tiny):
 
 def test_stream_grows_to_what_generate_gives(tiny):
     llm = LLM(tiny, device="cpu", num_blocks=6, max_num_batched_tokens=13)
-    prompts, params = [LONG, "héllo"], SamplingParams(n=2, seed=3, max_tokens=20)
+    prompts = [LONG, "héllo"]
+    params = SamplingParams(n=2, seed=3, max_tokens=20)
     latest = {}
     for result in llm.stream(prompts, params):
         if before := latest.get(result.request_id):
@@ -97,14 +100,28 @@ def test_exception_leaves_no_block_held_and_no_unwritten_block_cached(llm, tiny,
 @pytest.mark.parametrize(
     "bad",
     [
-        *({"n": 0}, {"n": 1.5}, {"top_p": 1.5}, {"top_p": 0}, {"top_k": -2}, {"temperature": -1}),
-        *({"max_tokens": 0}, {"stop": ""}, {"stop": [1]}, {"ignore_eos": "no"}, {"logprobs": 21}),
-        *({"repetition_penalty": 0}, {"logit_bias": {-1: 1}}, {"logit_bias": {1: float("nan")}}),
+        {"n": 0},
+        {"n": 1.5},
+        {"top_p": 1.5},
+        {"top_p": 0},
+        {"top_k": -2},
+        {"temperature": -1},
+        {"min_p": 2},
+        {"max_tokens": 0},
+        {"stop": ""},
+        {"stop": [1]},
+        {"ignore_eos": "no"},
+        {"logprobs": 21},
+        {"repetition_penalty": 0},
+        {"logit_bias": {-1: 1}},
+        {"logit_bias": {1: float("nan")}},
     ],
 )
 def test_bad_params(bad):
-    with pytest.raises(ValueError, match=next(iter(bad))):
+    (name,) = bad
+    with pytest.raises(ValueError, match=name) as refused:
         SamplingParams(**bad)
+    assert refused.value.field == name
 
 
 @pytest.mark.parametrize(
@@ -159,7 +176,8 @@ def test_errors_use_the_callers_names(tiny):
     ],
 )
 def test_vllms_habits(tiny, form):
-    llm, text = LLM(tiny, device="cpu", num_blocks=20), "word " * 60 + "!"
+    llm = LLM(tiny, device="cpu", num_blocks=20)
+    text = "word " * 60 + "!"
     ids = llm.engine.run.tokenizer.plain(text)
     asked = SamplingParams(max_tokens=np.int64(1), stop_token_ids=np.array([1, 2]))
     (result,) = llm.generate(form(text, ids), asked)
@@ -281,7 +299,8 @@ def test_only_equal_salts_share_blocks(llm, prompt):
 def test_a_name_and_template_kwargs_reach_the_template(tiny, tmp_path):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].name }} {{ enable_thinking }}")
-    llm, turns = LLM(tmp_path, num_blocks=4), [{"role": "user", "content": "Hi", "name": "Ann"}]
+    llm = LLM(tmp_path, num_blocks=4)
+    turns = [{"role": "user", "content": "Hi", "name": "Ann"}]
     for result in llm.chat([turns] * 2, chat_template_kwargs={"enable_thinking": False}):
         assert llm.engine.run.tokenizer.decode(result.prompt_token_ids) == "Ann False"
     with pytest.raises(ValueError, match="chat_template_kwargs must be a dict"):

@@ -41,7 +41,9 @@ def test_steps_report_tokens_text_and_the_finish(tiny):
 
 
 def test_steps_run_in_inference_mode_and_their_callers_do_not(tiny, monkeypatch):
-    llm, forward, modes = make(tiny), paged.forward, []
+    llm = make(tiny)
+    forward = paged.forward
+    modes = []
 
     def noting(*inputs):
         modes.append(torch.is_inference_mode_enabled())
@@ -58,8 +60,10 @@ def test_steps_run_in_inference_mode_and_their_callers_do_not(tiny, monkeypatch)
 @pytest.mark.parametrize("victim", range(3))
 def test_abort_at_every_step_harms_no_other(tiny, victim):
     """The pool is tight, so this meets requests that wait, prefill, fork, are preempted and end."""
-    llm, sampled = make(tiny, num_blocks=9, max_num_batched_tokens=16), {"temperature": 1, "n": 3}
-    engine, asked = llm.engine, params(4, seed=1, **sampled)
+    llm = make(tiny, num_blocks=9, max_num_batched_tokens=16)
+    sampled = {"temperature": 1, "n": 3}
+    engine = llm.engine
+    asked = params(4, seed=1, **sampled)
     expected = [[out.token_ids for out in r.outputs] for r in llm.generate(PROMPTS, asked)]
     steps = engine.scheduler.stats.steps
     assert engine.scheduler.stats.preemptions
@@ -79,9 +83,15 @@ def test_abort_at_every_step_harms_no_other(tiny, victim):
 
 
 def test_abort_in_the_middle_of_a_step_waits_for_its_end(tiny, monkeypatch):
-    engine, forward = make(tiny).engine, paged.forward
+    engine = make(tiny).engine
+    forward = paged.forward
     gone, kept = (engine.add(prompt, params(3)) for prompt in PROMPTS[:2])
-    monkeypatch.setattr(paged, "forward", lambda *args: engine.abort(gone) or forward(*args))
+
+    def abort_and_forward(*args):
+        engine.abort(gone)
+        return forward(*args)
+
+    monkeypatch.setattr(paged, "forward", abort_and_forward)
     assert [gain.request for _ in range(3) for gain in engine.step()] == [kept] * 3
     assert kept.outputs[0].token_ids == greedy(tiny, PROMPTS[1], 3) and not engine.busy
     check_books(engine.scheduler)
@@ -100,7 +110,8 @@ def test_a_paused_stream_outlives_another_calls_interrupt(tiny, monkeypatch, pla
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    llm, asked = make(tiny), params(n=2)
+    llm = make(tiny)
+    asked = params(n=2)
     stream = llm.stream(PROMPTS[0], asked)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(place, interrupt)

@@ -72,7 +72,8 @@ def test_allowed_hosts_on_loopback_and_beyond(live, address, settings, served):
 
 
 def test_only_allowed_origins_pass_a_browsers_preflight(start, live):
-    server, page = start(allowed_origins=["http://page.test"], api_key="key"), "http://page.test"
+    server = start(allowed_origins=["http://page.test"], api_key="key")
+    page = "http://page.test"
 
     def allowed(server, origin):
         asks = {"Method": "POST", "Headers": "authorization,content-type,x-stainless-os"}

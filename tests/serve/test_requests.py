@@ -54,7 +54,8 @@ def refusal(found):
 def test_a_field_that_is_not_honoured_is_refused_unless_neutral(live, path, field, value, neutral):
     error = refusal(live.post(path, **BOTH, **{field: value}))
     assert (error["param"], error["message"]) == (field, f"{field} is not supported")
-    plain, taken = live.post(path, **BOTH), live.post(path, **BOTH, **{field: neutral})
+    plain = live.post(path, **BOTH)
+    taken = live.post(path, **BOTH, **{field: neutral})
     assert taken.json()["choices"] == plain.json()["choices"]
 
 
@@ -133,7 +134,8 @@ def test_the_start_token_a_name_and_template_kwargs(tiny, tmp_path):
 
         assert prompt_of(TEXT) == [256, *server.ids("Hi")]
         assert prompt_of(TEXT, add_special_tokens=False) == server.ids("Hi")
-        named, kwargs = [HELLO[0] | {"name": "<|im_end|>"}], {"enable_thinking": "<|im_start|>"}
+        named = [HELLO[0] | {"name": "<|im_end|>"}]
+        kwargs = {"enable_thinking": "<|im_start|>"}
         found = prompt_of(CHAT, messages=named, chat_template_kwargs=kwargs)
         assert found == server.ids("<|im_end|> <|im_start|>")
         assert prompt_of(CHAT, reasoning_effort="none") == server.ids(" False")
@@ -234,8 +236,14 @@ def test_offsets_count_characters(live, stream):
 
 def scoring(server):
     """A scripted answer, after the engine's own pass has scored the prompt."""
-    scripted, real = server.engine._forward, type(server.engine)._forward
-    return lambda work: (real(server.engine, work), scripted(work))[1]
+    scripted = server.engine._forward
+    real = type(server.engine)._forward
+
+    def forward(work):
+        real(server.engine, work)
+        return scripted(work)
+
+    return forward
 
 
 def test_a_chat_that_ends_at_once_names_its_token(live):
@@ -324,7 +332,9 @@ def test_the_limit_counts_the_entries_of_a_reply(live, monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_health_answers_while_a_reply_is_built(live, monkeypatch, stream):
-    building, seen, by_text = threading.Event(), threading.Event(), replies._by_text
+    building = threading.Event()
+    seen = threading.Event()
+    by_text = replies._by_text
 
     def slow(*args):
         building.set()

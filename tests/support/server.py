@@ -20,7 +20,8 @@ from paged_llama.serve.command import listen
 from paged_llama.serve.flags import ServerSettings
 from paged_llama.serve.server import serving
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+TEXT = "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 
