@@ -222,6 +222,7 @@ def work_together(shard: Shard, run: Run) -> int:
     # The printout is of the whole model: all its heads, and all the workers' memory.
     whole = replace(
         run,
+        weight_bytes=sum(weight_bytes),
         kv_memory=sum(kv_bytes),
         kv_bytes_per_token=kv_bytes_per_token(run.config, run.dtype),
         extra_config={"workers": shard.world_size},

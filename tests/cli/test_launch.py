@@ -1,36 +1,32 @@
-"""Workers that freeze, in real processes, and workers on GPUs, which are pretend ones."""
+"""Workers that die or freeze, in real processes, and workers on GPUs, which are pretend ones."""
 
 import json
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
+import tempfile
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
 from unittest import mock
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import ROOT, Result, assert_one_message, command, greedy, save_tiny_llama, tokens
+from support import assert_one_message, command, greedy, save_tiny_llama, tokens
 from support.pretend import Gpu, gpu
+from support.workers import ShellJob, eventually, leading_in_this_process
 
-from paged_llama.base.errors import BadInput
+from paged_llama.base.errors import BadInput, OutOfMemory
 from paged_llama.cli import launch, signals
+from paged_llama.cli.launch import followers, watchdog
+from paged_llama.cli.launch.place import NCCL_BYTES
+from paged_llama.extras import parallel
 from paged_llama.options import Options
-from paged_llama.run import prepare
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="freezes processes with SIGSTOP")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 200
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 @pytest.fixture(scope="module")
@@ -40,52 +36,156 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture
-def start(model, tmp_path):
-    """start(workers): their processes, on a request that ends at once and one that goes on."""
+def arguments(model, tmp_path):
+    """One request that ends at once, and one that goes on and on."""
     records = [{"prompt_token_ids": tokens(9), "max_tokens": count} for count in (2, 8000)]
-    (file := tmp_path / "prompts.json").write_text(json.dumps(records))
-    members = []
+    file = tmp_path / "prompts.json"
+    file.write_text(json.dumps(records))
+    return ["2", "--model", model, "--prompts", file, "--device=cpu", "--ignore-eos", "--json"]
 
-    def make(workers):
-        line = [sys.executable, "-m", "paged_llama", "parallel", "2", f"--workers={workers}"]
-        line += ["--model", model, "--prompts", file, "--device=cpu", "--ignore-eos", "--json"]
-        how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
-        environment = os.environ | {"TMPDIR": str(tmp_path)}
-        members.append(first := psutil.Popen(line, env=environment, start_new_session=True, **how))
-        for rank in map(str, range(1, workers)):
-            copies = eventually(
-                lambda rank=rank: [c for c in first.children() if c.environ().get("RANK") == rank]
-            )
-            members.extend(copies)
-        return members
 
-    yield make
-    for member in members:
-        with suppress(psutil.NoSuchProcess):
-            member.kill()
+@pytest.fixture
+def finished_answers(model):
+    return [[greedy(model, tokens(9), 2)], []]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """For the run's temporary files, of which none may be left."""
+    folder = tmp_path / "temporary"
+    folder.mkdir()
+    yield folder
+    assert not list(folder.glob("tmp*")) + list(folder.glob("pytorch-error*"))
+
+
+# ---- With worker 0 in this process -------------------------------------------------------------
+
+
+def never_ready(index, job):
+    time.sleep(200)
+
+
+@pytest.fixture
+def run_until(arguments, folder, monkeypatch):
+    """run_until(moment, event, workers): a run that calls event(followers) at that moment."""
+    multiprocessing.util.get_temp_dir()  # the fork server's, which outlasts a test
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(watchdog, "GRACE_SECONDS", 0.5)
+
+    def run(moment, event, workers=2):
+        owner, name, call_number = {
+            "starting": (followers, "_wait_until_ready", 1),
+            "stepping": (parallel.LeaderCache, "compute", 5),
+        }[moment]
+        if moment == "starting":  # which must not be over before the event
+            monkeypatch.setattr(followers, "_follow", never_ready)
+        original = getattr(owner, name)
+        calls = []
+
+        def with_event(*args):
+            calls.append(args)
+            if len(calls) == call_number:
+                children = sorted(
+                    multiprocessing.active_children(), key=lambda each: each._identity
+                )
+                event([psutil.Process(child.pid) for child in children])
+            return original(*args)
+
+        monkeypatch.setattr(owner, name, with_event)
+        with leading_in_this_process():
+            return command("parallel", *arguments, "--workers", workers)
+
+    return run
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["loading", "meeting", "stepping"])
-def test_ctrl_c_ends_a_run_with_a_frozen_worker(model, start, tmp_path, moment):
-    first, *copies = start(3 if moment == "meeting" else 2)
-    if moment == "meeting":  # worker 1 says that it is ready, and then does not come
-        copies[1].suspend()
-        eventually(lambda: list(tmp_path.glob("*/1.ready")))
-        copies[0].suspend()
-        copies[1].resume()
-        eventually(lambda: list(tmp_path.glob("*/2.ready")))
-    if moment == "stepping":  # a step is a few dozen writes to sockets
-        before = first.io_counters().write_count
-        eventually(lambda: first.io_counters().write_count > before + 1000)
-    copies[0].suspend()
-    time.sleep(1)  # until worker 0 waits for it
-    os.killpg(first.pid, signal.SIGINT)
-    out, err = first.communicate(timeout=20)
-    assert_one_message(result := Result(first.returncode, out, err), 130, "interrupted")
-    assert moment != "stepping" or result.answers == [[greedy(model, tokens(9), 2)], []]
-    eventually(lambda: not any(c.is_running() and c.status() != "zombie" for c in copies))
-    assert not list(tmp_path.glob("tmp*"))
+def test_workers_listen_on_loopback_and_a_killed_one_ends_all(run_until, finished_answers):
+    earlier = psutil.Process().net_connections()
+    sockets = []
+
+    def look_and_kill(others):
+        for process in psutil.Process(), *others:
+            sockets.extend(each for each in process.net_connections() if each not in earlier)
+        others[1].kill()
+
+    result = run_until("stepping", look_and_kill, workers=3)
+    assert psutil.CONN_LISTEN in {each.status for each in sockets}
+    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    assert_one_message(result, 1, "worker 2 was killed by signal 9")
+    assert result.answers == finished_answers
+
+
+def test_a_worker_that_dies_before_they_meet(run_until):
+    result = run_until("starting", lambda others: others[0].kill())
+    assert_one_message(result, 1, "worker 1 was killed")
+
+
+def test_a_followers_own_error_is_told_once(arguments, folder, monkeypatch):
+    monkeypatch.setattr(parallel, "run_worker", run_out_of_memory)
+    multiprocessing.util.get_temp_dir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with leading_in_this_process():
+        result = command("parallel", *arguments, "--workers", 3)
+    assert_one_message(result, 1, "worker 2 stopped: no room for rank 2")
+
+
+def run_out_of_memory(options, place):
+    """In a follower's process, where `parallel.run_worker` is still the real one."""
+    if place.rank == 2:
+        raise OutOfMemory("no room for rank 2")
+    parallel.run_worker(options, place)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["starting", "stepping"])
+def test_ctrl_c_ends_a_run_with_a_frozen_worker(run_until, finished_answers, moment):
+    def freeze_and_interrupt(others):
+        others[0].suspend()
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+    result = run_until(moment, freeze_and_interrupt)
+    assert_one_message(result, 130, "interrupted")
+    assert moment == "starting" or result.answers == finished_answers
+
+
+# ---- As a shell would run it -------------------------------------------------------------------
+
+
+@pytest.fixture
+def job(arguments, folder):
+    job = ShellJob(arguments, folder)
+    yield job
+    job.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["starting", "stepping"])
+def test_ctrl_c_leaves_nothing_behind(job, finished_answers, moment):
+    if moment == "stepping":
+        job.wait_for_steps()
+    os.killpg(job.leader.pid, signal.SIGINT)
+    result = job.result()
+    assert_one_message(result, 130, "interrupted")
+    assert moment == "starting" or result.answers == finished_answers
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_the_wait_for_a_worker_that_freezes_while_they_connect(job, folder):
+    job.follower.suspend()
+    [meeting_place] = folder.glob("tmp*")
+    (meeting_place / "1.ready").touch()  # as if it had got that far
+    eventually((meeting_place / "store").exists)
+    time.sleep(0.5)  # until worker 0 waits inside torch
+    os.killpg(job.leader.pid, signal.SIGINT)
+    assert_one_message(job.result(), 130, "interrupted")
+
+
+@pytest.mark.slow
+def test_no_worker_outlives_a_killed_leader(arguments, tmp_path):
+    with closing(ShellJob(arguments, tmp_path)) as job:
+        time.sleep(0.5)  # until the follower has been given its job
+        job.leader.kill()
+        assert job.result().status == -signal.SIGKILL
 
 
 # ---- On GPUs -----------------------------------------------------------------------------------
@@ -122,88 +222,92 @@ def gpus(monkeypatch):
         yield pretended
 
 
-def under_torchrun(rank, world, local_rank, local_world):
-    place = {"RANK": rank, "WORLD_SIZE": world, "TORCHELASTIC_RUN_ID": "none"}
-    place |= {"LOCAL_RANK": local_rank, "LOCAL_WORLD_SIZE": local_world}
-    os.environ.update({name: str(value) for name, value in place.items()})
-
-
-def budget(tiny, group):
-    options = Options(model=tiny, device=group.device, attention="torch")
-    return prepare(options, with_prompts=False)
+def prepared(tiny, place):
+    _, run = parallel.prepare_shard(Options(model=tiny, attention="torch"), place)
+    return run
 
 
 @pytest.mark.parametrize(
     ("device", "rank", "own"), [("auto", 0, 0), ("auto", 1, 1), ("cuda", 1, 1), ("cuda:2", 1, 3)]
 )
-def test_a_worker_touches_only_its_own_gpu(gpus, tiny, device, rank, own):
-    under_torchrun(2 + rank, 4, rank, 2)
-    group = launch.Group(None, device)
-    assert budget(tiny, group).model
-    assert (group.device, group.sharers, gpus.touched) == (f"cuda:{own}", 1, {own})
+def test_a_worker_touches_only_its_own_gpu(gpus, model, device, rank, own):
+    os.environ.update(
+        RANK=str(2 + rank), WORLD_SIZE="4", LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2"
+    )
+    place = launch.torchrun_place(None, device)
+    with launch.connected(place):
+        assert prepared(model, place).model
+    assert (place.device, place.workers_on_device, gpus.touched) == (f"cuda:{own}", 1, {own})
     assert dist.init_process_group.call_args.args == ("cpu:gloo,cuda:nccl",)
 
 
 def test_more_workers_than_gpus(gpus):
     with pytest.raises(BadInput, match="a GPU each"):
-        launch.Group(2, "cuda:3")
+        launch.leader_place(2, "cuda:3")
 
 
-@pytest.mark.parametrize(("world", "nccl"), [(1, True), (2, False)])
-def test_gloo_serves_one_worker_and_a_torch_without_nccl(gpus, monkeypatch, world, nccl):
+@pytest.mark.parametrize(("workers", "nccl"), [(1, True), (2, False)])
+def test_gloo_serves_one_worker_and_a_torch_without_nccl(gpus, monkeypatch, workers, nccl):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: nccl)
-    group = launch.Group(world, "cuda")
-    assert (group.backend, group.device, gpus.used) == ("gloo", "cuda:0", 0)
+    place = launch.leader_place(workers, "cuda")
+    with launch.connected(place), launch.room_for_nccl(place):
+        assert (place.device, gpus.used) == ("cuda:0", 0)
+    assert dist.init_process_group.call_args.args == ("gloo",)
 
 
-def test_the_budget_leaves_room_for_nccl(gpus, tiny):
-    alone = budget(tiny, launch.Group(1, "cuda")).kv_memory
-    under_torchrun(0, 2, 0, 2)
-    group = launch.Group(None, "cuda")
-    assert budget(tiny, group).kv_memory == alone - launch.NCCL_BYTES
-    group.start()
+def test_the_budget_leaves_room_for_nccl(gpus, tiny, monkeypatch):
+    place = launch.leader_place(2, "cuda")
+    with_nccl = prepared(tiny, place).kv_memory
     assert gpus.used == 0
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
+    assert with_nccl == prepared(tiny, place).kv_memory - NCCL_BYTES
 
 
 def test_a_gpu_with_no_room_for_nccl_gets_one_message(gpus, tiny):
-    gpus.take(gpus.memory - launch.NCCL_BYTES // 2)
+    gpus.take(gpus.memory - NCCL_BYTES // 2)
     assert_one_message(command("parallel", "--model", tiny), 1, "out of memory", "is free")
 
 
-@pytest.mark.parametrize(("device", "left"), [("cuda", False), ("cpu", True)])
-def test_a_failure_does_not_wait_for_nccls_collectives(gpus, device, left):
+@pytest.mark.parametrize(("device", "destroyed"), [("cuda", False), ("cpu", True)])
+def test_a_failure_does_not_wait_for_nccls_collectives(gpus, device, destroyed):
     """`destroy_process_group` lets them finish, which one without its partner never does."""
-    under_torchrun(0, 2, 0, 2)
-    with pytest.raises(MemoryError), launch.Group(None, device):
+    place = launch.leader_place(2, device)
+    with pytest.raises(MemoryError), launch.connected(place):
         raise MemoryError
-    assert dist.destroy_process_group.called == left
-    with launch.Group(None, device):
+    assert dist.destroy_process_group.called == destroyed
+    dist.destroy_process_group.reset_mock()
+    with launch.connected(place):
         pass
-    assert dist.destroy_process_group.call_count == left + 1
+    assert dist.destroy_process_group.called
+
+
+def ready_and_idle(index, job):
+    job.ready_file(index + 1).touch()
+    time.sleep(200)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("event", ["a death", "Ctrl-C"])
 def test_a_wait_for_the_gpu_is_aborted_and_its_result_is_not_used(gpus, monkeypatch, event):
     """Like CUDA's wait, this one ends only with the abort: no signal goes to its thread."""
-    aborted, copies, used = threading.Event(), [], []
-
-    def start_copy(self, rank):
-        (self._folder / f"{rank}.ready").touch()
-        copies.append(subprocess.Popen(["sleep", "99"]))
-        return copies[-1]
-
-    monkeypatch.setattr(launch.Group, "_start_copy", start_copy)
+    aborted = threading.Event()
+    used = []
+    monkeypatch.setattr(followers, "_follow", ready_and_idle)
+    monkeypatch.setattr(watchdog, "GRACE_SECONDS", 0.1)
     monkeypatch.setattr(dist.distributed_c10d, "_abort_process_group", aborted.set)
-    ending = pytest.raises(KeyboardInterrupt)
-    happen = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT])
-    if event == "a death":
-        ending = pytest.raises(ConnectionError, match="worker 2 was killed by signal 15")
-        happen = threading.Timer(0.5, lambda: copies[1].terminate())
-    with ending, signals.handled(at_once=True), launch.Group(3, "cuda") as group:
-        group.start()
+    if event == "Ctrl-C":
+        ending = pytest.raises(KeyboardInterrupt)
+        happen = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
+    else:
+        ending = pytest.raises(ConnectionError, match=r"worker \d was killed by signal 15")
+        happen = threading.Timer(0.3, lambda: multiprocessing.active_children()[0].terminate())
+    place = launch.leader_place(3, "cuda")
+    with (
+        leading_in_this_process(),
+        ending,
+        signals.handled(at_once=True),
+        launch.started_followers(place, print),
+    ):
         happen.start()
-        began = time.monotonic()
-        used.append(aborted.wait(20))
-    assert aborted.is_set() and time.monotonic() - began < 15 and not used
-    assert all(copy.returncode for copy in copies)
+        used.append(aborted.wait(60))
+    assert aborted.is_set() and not used

@@ -57,6 +57,7 @@ def started_followers(leader: Place, work: Callable[[Place], object]) -> Iterato
         with Watchdog(followers, leader, job.folder) as watchdog:
             _wait_until_ready(job, watchdog)
             with connected(leader, job.store_file):
+                watchdog.leader_connected.set()
                 yield
 
 

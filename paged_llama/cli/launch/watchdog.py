@@ -40,6 +40,7 @@ class Watchdog:
         self.folder = folder  # the workers' temporary one
         self.failure: str | None = None  # which follower has ended, and why
         self.failed = threading.Event()
+        self.leader_connected = threading.Event()
         self.leader_done = threading.Event()
         self.interrupted_leader = False
         # Python writes a signal's number to a socket at once, even if it cannot handle it yet.
@@ -67,9 +68,11 @@ class Watchdog:
         finally:
             signal.set_wakeup_fd(self.earlier_wakeup_fd)
             self.signal_writer.close()  # which wakes the thread
+            self.kill_followers()
             self.thread.join()
             self.signal_reader.close()
-            self.kill_followers()
+            for process in self.followers.processes:
+                process.join()
 
     def raise_if_failed(self) -> None:
         if self.failure:
@@ -78,7 +81,6 @@ class Watchdog:
     def kill_followers(self) -> None:
         for process in self.followers.processes:
             process.kill()
-            process.join()
 
     # ---- In the thread -------------------------------------------------------------------------
 
@@ -91,7 +93,7 @@ class Watchdog:
         if self.leader_done.wait(GRACE_SECONDS):
             return
         self.kill_followers()  # which closes their connections, and so ends a wait in gloo
-        if not dist.is_initialized():
+        if not self.leader_connected.is_set():
             self.exit_process()
         if self.leader.uses_nccl:
             self.abort_nccl()
@@ -120,8 +122,11 @@ def describe_failure(followers: ProcessContext) -> str:
     try:
         followers.join(grace_period=0)
     except ProcessRaisedException as error:
-        last_line_of_traceback = error.msg.strip().splitlines()[-1]
-        return f"worker {error.error_index + 1} stopped: {last_line_of_traceback}"
+        # torch passes on the traceback, in a file. Its last line is "SomeError: the reason".
+        Path(followers.error_files[error.error_index]).unlink(missing_ok=True)
+        last_line = error.msg.strip().splitlines()[-1]
+        reason = last_line.split(": ", maxsplit=1)[-1]
+        return f"worker {error.error_index + 1} stopped: {reason}"
     except ProcessExitedException as error:
         if error.exit_code < 0:
             return f"worker {error.error_index + 1} was killed by signal {-error.exit_code}"
