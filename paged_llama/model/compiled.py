@@ -5,76 +5,130 @@ compiler fuses those between the matmuls. It cannot see into our matmul or into 
 they are registered as operators, which it calls as they are.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from paged_llama.base.errors import BadInput, first_line
 from paged_llama.base.terminal import note
-from paged_llama.model.weights import Attend, Model, QwenQKV
+from paged_llama.kernels.cpu.int8_matmul import Int8Linear
+from paged_llama.kernels.cpu.matmul import PackedLinear
+from paged_llama.model.weights import Attend, Forward, Layer, Matmul, Model, QwenQKV
 
-# An operator takes only tensors and numbers, so it finds its matrix and its cache in here.
-_step: dict[str, Any] = {}
+if TYPE_CHECKING:  # older releases of torch lack it
+    from torch._dynamo.types import GuardFilterEntry
+
+
+@dataclass
+class Step:
+    """An operator takes only tensors and numbers, so it looks up its matrix or its cache here."""
+
+    matrices: list[Matmul]
+    attend: Attend
+
+
+_step: ContextVar[Step] = ContextVar("step")
+
+
+def _matmul(index: int, outputs: int, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return _step.get().matrices[index](x)
+
+
+def _matmul_shape(index: int, outputs: int, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], outputs), dtype=dtype)
+
+
+def _attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return _step.get().attend(layer, q, k, v).contiguous()
+
+
+def _attend_shape(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+# The compiler runs an operator on "Meta" tensors, which have no data, to learn its result's shape.
 _library = torch.library.Library("paged_llama", "DEF")
 _library.define("matmul(int index, int outputs, ScalarType dtype, Tensor x) -> Tensor")
-_library.impl("matmul", lambda index, outputs, dtype, x: _step["matrices"][index](x), "CPU")
-_library.impl("matmul", lambda _, n, dtype, x: x.new_empty((x.shape[0], n), dtype=dtype), "Meta")
+_library.impl("matmul", _matmul, "CPU")
+_library.impl("matmul", _matmul_shape, "Meta")
 _library.define("attend(int layer, Tensor q, Tensor k, Tensor v) -> Tensor")
-_library.impl("attend", lambda *inputs: _step["attend"](*inputs).contiguous(), "CPU")
-_library.impl("attend", lambda layer, q, k, v: q.new_empty(q.shape), "Meta")
-_OPERATORS = torch.ops.paged_llama
+_library.impl("attend", _attend, "CPU")
+_library.impl("attend", _attend_shape, "Meta")
+_MATMUL = torch.ops.paged_llama.matmul.default
+_ATTEND = torch.ops.paged_llama.attend.default
 
 
-def _worth_checking(guards: list[Any]) -> list[bool]:
-    """At every step. The model never changes, and the number of threads changes no code."""
-    return ["model" not in each.name and each.guard_type != "GLOBAL_STATE" for each in guards]
+def _guards_to_keep(guards: list["GuardFilterEntry"]) -> list[bool]:
+    """Before each step, guards check that the compiled code still applies. Two kinds need not:
+    the model never changes, and the number of threads changes no code."""
+    return ["model" not in guard.name and guard.guard_type != "GLOBAL_STATE" for guard in guards]
+
+
+def _compile(forward: Forward) -> Forward:
+    options: dict[str, object] = {"size_asserts": False, "cpp.dynamic_threads": True}
+    if torch.__version__ >= "2.13":  # it compares as a version
+        options |= {"guard_filter_fn": _guards_to_keep, "alignment_asserts": False}
+    return torch.compile(forward, options=options)  # type: ignore[arg-type]
 
 
 class CompiledForward:
     """Stands in for `forward`, for steps of one token and, with `batches`, of several sequences."""
 
-    def __init__(self, forward: Callable[..., Tensor], model: Model, batches: bool) -> None:
+    def __init__(self, forward: Forward, model: Model, batches: bool) -> None:
         note("compiling the model, which takes a minute or two the first time")
-        self.forward, self.matrices = forward, list[object]()
-        options: dict[str, Any] = {"size_asserts": False, "cpp.dynamic_threads": True}
-        if torch.__version__ >= "2.13":
-            options |= {"guard_filter_fn": _worth_checking, "alignment_asserts": False}
-        self.graph = torch.compile(forward, options=options)
-        names = "qkv", "out", "gate_up", "down"
-        layers = [
-            replace(layer, **{name: self._operator(getattr(layer, name)) for name in names})
-            for layer in model.layers
-        ]
-        self.model = replace(model, layers=layers, head=self._operator(model.head))
-        for tokens, sequences in [(1, 1), (3, 2)] if batches else [(1, 1)]:
-            ids, positions, last = (torch.zeros(n).int() for n in (tokens, tokens, sequences))
-            try:
-                self(model, ids, positions, last, lambda layer, q, k, v: q.clone())
-            except RuntimeError as error:  # most often, there is no C++ compiler
-                reason = first_line(getattr(error, "inner_exception", error))
-                raise BadInput(f"--compile failed: {reason}") from error
+        self.plain = forward
+        self.compiled = _compile(forward)
+        self.matrices: list[Matmul] = []
+        layers = [self._with_operators(layer) for layer in model.layers]
+        self.model = replace(model, layers=layers, head=self._as_operator(model.head))
+        # torch compiles at the first call, once for a size of 1 and once for all other sizes.
+        self._try_a_step(model, tokens=1, sequences=1)
+        if batches:
+            self._try_a_step(model, tokens=3, sequences=2)
 
-    def _operator(self, matrix: Any) -> Any:
-        if isinstance(matrix, QwenQKV):
-            return replace(matrix, matrix=self._operator(matrix.matrix))
+    def _with_operators(self, layer: Layer) -> Layer:
+        return replace(
+            layer,
+            qkv=self._as_operator(layer.qkv),
+            out=self._as_operator(layer.out),
+            gate_up=self._as_operator(layer.gate_up),
+            down=self._as_operator(layer.down),
+        )
+
+    def _as_operator(self, matrix: Matmul) -> Matmul:
+        if isinstance(matrix, QwenQKV):  # its bias and norms are compiled with the rest
+            return replace(matrix, matrix=self._as_operator(matrix.matrix))
+        assert isinstance(matrix, PackedLinear | Int8Linear)
+        index = len(self.matrices)
         self.matrices.append(matrix)
-        result = matrix.outputs, matrix.result
-        return partial(_OPERATORS.matmul.default, len(self.matrices) - 1, *result)
+        return partial(_MATMUL, index, matrix.outputs, matrix.result)
+
+    def _try_a_step(self, model: Model, tokens: int, sequences: int) -> None:
+        ids = torch.zeros(tokens, dtype=torch.int32)
+        positions = torch.zeros(tokens, dtype=torch.int32)
+        last = torch.zeros(sequences, dtype=torch.int32)
+        try:
+            self(model, ids, positions, last, lambda layer, q, k, v: q.clone())
+        except RuntimeError as error:  # most often, there is no C++ compiler
+            reason = first_line(getattr(error, "inner_exception", error))
+            raise BadInput(f"--compile failed: {reason}") from error
 
     def __call__(
         self, model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend
     ) -> Tensor:
-        if len(last) == 1 < len(ids):  # a lone prefill: a third graph to wait for, and little gain
-            return self.forward(model, ids, positions, last, attend)
-        if len(last) > 1:
-            for each in (ids, positions, last):
-                torch._dynamo.maybe_mark_dynamic(each, 0)
-        _step.update(matrices=self.matrices, attend=attend)
+        sequences = len(last)
+        if sequences == 1 and len(ids) > 1:
+            # One prompt alone would need a third compilation, and would gain little from it.
+            return self.plain(model, ids, positions, last, attend)
+        if sequences > 1:
+            for tensor in (ids, positions, last):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        before = _step.set(Step(self.matrices, attend))
         try:
-            return self.graph(self.model, ids, positions, last, _OPERATORS.attend.default)
+            return self.compiled(self.model, ids, positions, last, _ATTEND)
         finally:
-            _step.clear()
+            _step.reset(before)

@@ -3,16 +3,14 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from paged_llama import kernels
 from paged_llama.base.errors import BadInput
-from paged_llama.model.checkpoint import parameters
+from paged_llama.model.checkpoint import parameters, shapes
 from paged_llama.model.config import Config
-from paged_llama.model.weights import Attend, Model
+from paged_llama.model.weights import Forward, Model
 
-# A script's forward(model, ids, positions, last, attend), which returns logits.
-Forward = Callable[[Model, Tensor, Tensor, Tensor, Attend], Tensor]
+__all__ = ["Forward", "ModelLoader", "check_supported", "weight_bytes"]
 
 
 def check_supported(
@@ -31,11 +29,20 @@ def weight_bytes(
 ) -> int:
     """The memory that the weights will take, worked out before they are loaded."""
     if quantization:
-        return parameters(config)
+        return sum(_quantized_bytes(shape) for shape in shapes(config).values())
     # The CPU matmul keeps a bfloat16 checkpoint as it is, and widens it as it multiplies.
     if config.stored_dtype in ("bfloat16", None) and kernels.uses_cpu_matmul(device, dtype):
         return parameters(config) * torch.bfloat16.itemsize
     return parameters(config) * dtype.itemsize
+
+
+def _quantized_bytes(shape: tuple[int, ...]) -> int:
+    """Matrices are quantized. The norms and biases, which are vectors, stay float32."""
+    from paged_llama.kernels.cpu.int8_matmul import matrix_bytes  # imports Numba
+
+    if len(shape) == 1:
+        return shape[0] * torch.float32.itemsize
+    return matrix_bytes(*shape)
 
 
 class ModelLoader:

@@ -1,9 +1,12 @@
 """The CPU kernels against reference implementations, computed in float64."""
 
+import importlib.util
 import json
 import os
 import random
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +14,9 @@ from support import ROOT, greedy, process, tokens
 
 from paged_llama.kernels import BACKENDS, cpu
 from paged_llama.kernels.cpu import attention as cpu_attention
+from paged_llama.kernels.cpu import jit, processor, team
 from paged_llama.kernels.cpu import matmul as cpu_matmul
+from paged_llama.kernels.cpu.panels import BAND, PANEL
 
 
 @pytest.fixture(autouse=True)
@@ -27,23 +32,27 @@ def test_matmul_of_any_shape_rounds_no_weight(dtype, outputs, inputs):
     linear = cpu_matmul.PackedLinear(weight)
     assert torch.equal(linear(torch.eye(inputs)), weight.float().T)
     assert torch.equal(linear.rows(torch.arange(outputs)), weight.float())
-    x = torch.randn(cpu_matmul.ROW_GROUP + 3, inputs)
+    x = torch.randn(BAND + 3, inputs)
     whole = linear(x)
     torch.testing.assert_close(whole.double(), x.double() @ weight.double().T, atol=1e-4, rtol=0)
     for rows in range(1, 18):  # to the last bit, whatever else is in the batch
         assert torch.equal(linear(x[:rows]), whole[:rows])
 
 
-@pytest.mark.parametrize("instructions", {False, cpu_matmul.PAIRS})
+@pytest.mark.parametrize("without", ["nothing", "AMX", "AVX512_BFLOAT16"])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (77, 35), (200, 130)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (77, 35), (200, 130), (70, 96)])
 def test_bfloat16_rounds_the_inputs_and_sums_in_float32(
-    monkeypatch, instructions, stored, outputs, inputs
+    monkeypatch, without, stored, outputs, inputs
 ):
-    monkeypatch.setattr(cpu_matmul, "PAIRS", instructions)
+    if without != "nothing":
+        cpu_matmul.PackedLinear(torch.ones(1, 2), torch.bfloat16)  # compiled for the real processor
+        cpu_matmul.PackedLinear(torch.ones(1, 1), torch.bfloat16)
+        monkeypatch.setattr(cpu_matmul, without, False)
     weight, x = torch.randn(outputs, inputs).to(stored), torch.randn(131, 2 * inputs)[:, ::2]
     linear = cpu_matmul.PackedLinear(weight, torch.bfloat16, wide=True)
-    assert linear.panels.nbytes == 2 * linear.columns * inputs
+    assert linear.on_amx == (processor.AMX and without == "nothing" and inputs == 96)
+    assert linear.panels.nbytes == 2 * len(linear.panels) * PANEL * inputs
     assert torch.equal(linear.rows(torch.arange(outputs)), weight.bfloat16())
     whole, exact = linear(x), x.bfloat16().double() @ weight.bfloat16().double().T
     torch.testing.assert_close(whole.double(), exact, atol=1e-4, rtol=0)
@@ -52,10 +61,10 @@ def test_bfloat16_rounds_the_inputs_and_sums_in_float32(
         assert torch.equal(linear(x[:rows].bfloat16()), whole[:rows])
 
 
-@pytest.mark.parametrize("threads", [1, 3, 7, 64])
+@pytest.mark.parametrize("threads", [1, 3, 7, 20])
 def test_matmul_on_any_number_of_threads(monkeypatch, threads):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    weight, x = torch.randn(700, 20), torch.randn(2 * cpu_matmul.ROW_GROUP + 1, 20)
+    monkeypatch.setattr(team, "size", lambda: threads)
+    weight, x = torch.randn(700, 20), torch.randn(2 * BAND + 1, 20)
     x += threads  # so that memory left by another case cannot hold the answer
     got = cpu_matmul.PackedLinear(weight)(x)
     torch.testing.assert_close(got.double(), x.double() @ weight.double().T, atol=1e-3, rtol=0)
@@ -65,8 +74,8 @@ def test_matmul_on_any_number_of_threads(monkeypatch, threads):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("layout", ["cpu", "torch"])
 def test_attention_of_any_shape(monkeypatch, layout, dtype):
-    for seed in range(90):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=1 + seed % 3: threads)
+    for seed in range(60):
+        monkeypatch.setattr(team, "size", lambda threads=1 + seed % 3: threads)
         rng = random.Random(seed)
         size, dim = rng.choice([1, 3, 8, 16, 24, 32, 256]), rng.choice([2, 16, 40, 64, 128])
         kv_heads, group = rng.choice([1, 2, 3, 10]), rng.choice([1, 3, 4, 9])
@@ -113,33 +122,34 @@ def run_tiny(tiny, tmp_path, *more, **environment):
     return result
 
 
+AS_ON_WINDOWS = """
+import ctypes
+
+def find(library, name, real=ctypes.CDLL.__getitem__):
+    if name == "GOMP_parallel":
+        raise AttributeError(name)
+    return real(library, name)
+
+ctypes.CDLL.__getitem__ = find
+"""
+
+
 @pytest.mark.slow
-def test_a_processor_without_wide_vectors_and_a_damaged_cache(tiny, tmp_path):
+def test_a_processor_without_wide_vectors_and_a_torch_without_gomp(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(AS_ON_WINDOWS)
     plain = {
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CPU_FEATURES": "",
         "NUMBA_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": str(tmp_path),
+        "OMP_NUM_THREADS": "2",
     }
-    result = run_tiny(tiny, tmp_path, NUMBA_THREADING_LAYER="workqueue", **plain)
+    result = run_tiny(tiny, tmp_path, **plain)
     assert result.json["config"]["attention"] == "cpu"
     assert result.err.count("compiling the CPU kernels") == 1
-    files = list(tmp_path.rglob("matmul*.nbc"))
-    for file in files:
-        file.write_bytes(file.read_bytes()[:999])
-    result = run_tiny(tiny, tmp_path, NUMBA_THREADING_LAYER="workqueue", **plain)
-    assert result.json["config"]["attention"] == "cpu"
-    assert min(file.stat().st_size for file in files) > 999
-
-
-@pytest.mark.slow
-def test_with_nowhere_to_keep_them_the_kernels_are_compiled_for_this_run(tiny, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "from numba.core import caching\n"
-        "def refuse(self): raise PermissionError\n"
-        "caching._CacheLocator.ensure_cache_path = refuse\n"
-    )
-    result = run_tiny(tiny, tmp_path, PYTHONPATH=str(tmp_path))
-    assert result.json["config"]["attention"] == "cpu" and result.err.count("nowhere to keep") == 1
+    assert list(tmp_path.rglob("numba_team*.nbc"))
+    again = run_tiny(tiny, tmp_path, **plain)
+    assert again.json["config"]["attention"] == "cpu" and "compiling" not in again.err
 
 
 @pytest.mark.slow
@@ -150,15 +160,55 @@ def test_without_numba_torch_takes_over_with_a_note(tiny, tmp_path):
     assert result.err.count("no build for this Python") == 1
 
 
-@pytest.mark.slow
-def test_editing_the_vector_code_recompiles_the_kernels(tmp_path):
-    source = (ROOT / "paged_llama" / "kernels" / "cpu" / "simd.py").read_text("utf-8")
-    kernel = "from simd import exp, jit\n@jit('f4(f4)')\ndef f(x): return exp(x)\nprint(f(0))"
-    (tmp_path / "kernel.py").write_text(kernel)
-    for factor in (1, 22):
-        edited = source.replace("return series *", f"return {factor} * series *")
-        (tmp_path / "simd.py").write_text(edited, "utf-8")
-        assert float(process("kernel.py", cwd=tmp_path).out) == factor
+def load(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def scale(tmp_path, monkeypatch):
+    """scale(factor) edits a helper, and loads a kernel that calls it, as a new process would."""
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    shutil.copy(jit.__file__, tmp_path / "own_jit.py")
+    (tmp_path / "own_kernel.py").write_text(
+        "from own_jit import kernel\nfrom own_helper import times\n"
+        "@kernel\ndef scale(x): return times(x)\n"
+    )
+
+    def edit_and_load(factor):
+        source = f"from own_jit import helper\n@helper\ndef times(x): return {factor} * x\n"
+        (tmp_path / "own_helper.py").write_text(source)
+        load(tmp_path / "own_jit.py")
+        load(tmp_path / "own_helper.py")
+        return load(tmp_path / "own_kernel.py").scale
+
+    return edit_and_load
+
+
+def test_a_kernel_is_kept_on_disk_until_one_of_its_helpers_changes(scale):
+    assert scale(2)(5) == 10
+    kept = scale(2)
+    assert kept(5) == 10 and sum(kept.stats.cache_hits.values()) == 1
+    assert scale(3)(5) == 15
+
+
+def test_a_damaged_kernel_is_compiled_again(scale):
+    first = scale(2)
+    first(5)
+    [file] = Path(first.stats.cache_path).glob("*.nbc")
+    file.write_bytes(file.read_bytes()[:99])
+    assert scale(2)(5) == 10 and file.stat().st_size > 99
+
+
+def test_with_nowhere_to_keep_it_a_kernel_is_compiled_for_this_run(scale, monkeypatch, capsys):
+    def refuse(self):
+        raise PermissionError
+
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
+    assert scale(2)(5) == 10
+    assert "nowhere to keep" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """How many threads a step takes. What that does for speed is in benchmarks.laptop."""
 
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -18,9 +20,9 @@ def two(monkeypatch):
     before = torch.get_num_threads()
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(threads, "_default", 2)
-    threads.use(2)
+    torch.set_num_threads(2)
     yield
-    threads.use(before)
+    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(
@@ -70,22 +72,32 @@ def test_a_count_that_the_user_set_is_left_alone(two, monkeypatch, decode, how):
     assert seen == [2 if how == "variable" else 3] * 2
 
 
-TWO_LLMS = """
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from paged_llama import LLM, SamplingParams
+def test_two_threads_with_an_llm_each(two, tiny):
+    def answer(_):
+        params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
+        llm = LLM(tiny, device="cpu", attention="cpu", num_blocks=999)
+        return llm.generate([[7] * n for n in range(1, 20)], params)[0].outputs[0].token_ids[:9]
 
-def answer(_):
-    params = SamplingParams(temperature=0, max_tokens=300, ignore_eos=True)
-    llm = LLM(sys.argv[1], device="cpu", attention="cpu", num_blocks=999)
-    return llm.generate([[7] * n for n in range(1, 20)], params)[0].outputs[0].token_ids[:9]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(answer, "ab")) == [greedy(tiny, [7], 9)] * 2
 
-print(list(ThreadPoolExecutor(2).map(answer, "ab")))
+
+COUNT_THREADS = """
+import psutil, torch
+from paged_llama.kernels.cpu.matmul import PackedLinear
+
+weight, x = torch.randn(2000, 64), torch.randn(200, 64)
+right = x @ weight.T  # which starts torch's threads
+before = psutil.Process().num_threads()
+torch.testing.assert_close(PackedLinear(weight)(x), right, atol=1e-3, rtol=0)
+print(psutil.Process().num_threads() - before)
 """
 
 
 @pytest.mark.slow
-def test_two_threads_with_an_llm_each_on_the_layer_of_macos(tiny):
-    layer = {"NUMBA_THREADING_LAYER": "workqueue", "OMP_NUM_THREADS": "2"}
-    result = process("-c", TWO_LLMS, tiny, env=os.environ | layer)
-    assert (result.status, result.out.strip()) == (0, str([greedy(tiny, [7], 9)] * 2)), result.err
+@pytest.mark.skipif(sys.platform == "win32", reason="there the threads are Numba's")
+def test_the_kernels_start_no_pool_beside_torchs_even_on_the_layer_of_macos():
+    """Numba's "workqueue" layer wakes every thread of its pool at every call."""
+    layer = {"NUMBA_THREADING_LAYER": "workqueue", "NUMBA_NUM_THREADS": "10"}
+    result = process("-c", COUNT_THREADS, env=os.environ | layer | {"OMP_NUM_THREADS": "2"})
+    assert (result.status, result.out.strip()) == (0, "0"), result.err

@@ -1,62 +1,16 @@
-"""Loading the Numba kernels, or finding out that they cannot run here."""
+"""The matmul and the attention for a CPU, compiled by Numba.
 
-import ctypes
-import mmap
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+    matmul, int8_matmul, attention   the three kernels; read these first
+    panels                           how a weight matrix is cut up and shared between threads
+    tile, int8_tile, amx_tile        their innermost loops, written for LLVM
+    intrinsics                       pointers and single instructions that Numba does not offer
+    team, threads                    running on torch's threads, and on how many of them
+    jit, processor, loading          compiling for this processor, or finding that we cannot
 
-import torch
+Importing this package does not import Numba, which may be missing.
+"""
 
-from paged_llama.base.errors import first_line
-from paged_llama.base.terminal import note, note_once
-from paged_llama.kernels.cpu import threads
+from paged_llama.kernels.cpu.huge_pages import use_huge_pages
+from paged_llama.kernels.cpu.loading import compiling, problem, ready
 
-
-@contextmanager
-def compiling() -> Iterator[None]:
-    """Tell the user if Numba starts to compile, rather than finding its work on disk."""
-    from numba.core import event
-
-    class Listener(event.Listener):  # type: ignore[misc]
-        def on_start(self, _: object) -> None:
-            note_once("compiling the CPU kernels; this happens once, and takes up to half a minute")
-
-        def on_end(self, _: object) -> None:
-            pass
-
-    with event.install_listener("numba:compile", Listener()):
-        yield
-
-
-def use_huge_pages(*pools: torch.Tensor) -> None:
-    """Linux then supplies a pool 2 MB at a time, with 500 times fewer faults and lookups."""
-    if sys.platform == "linux":
-        for memory in (pool.untyped_storage() for pool in pools):
-            start = ctypes.c_void_p(memory.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(memory.nbytes()), mmap.MADV_HUGEPAGE)
-
-
-@cache
-def problem(dtype: torch.dtype = torch.float32) -> str | None:
-    """Why the CPU kernels cannot run, or None once they are ready."""
-    count = torch.get_num_threads()
-    try:
-        with compiling():
-            from paged_llama.kernels.cpu import attention, matmul
-
-            attention.compiled(dtype)
-            matmul.PackedLinear(torch.zeros(1, 1, dtype=torch.bfloat16), dtype)
-        threads.use(count)
-    except Exception as error:  # not installed, or no code for this processor, or switched off
-        return f"Numba cannot run here ({first_line(error)})"
-    return None
-
-
-@cache
-def ready(dtype: torch.dtype = torch.float32) -> bool:
-    """Whether to use the CPU kernels. Says why not, once."""
-    if reason := problem(dtype):
-        note(f"{reason}; using plain torch, which is slower")
-    return reason is None
+__all__ = ["compiling", "problem", "ready", "use_huge_pages"]

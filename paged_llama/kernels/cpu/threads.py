@@ -5,7 +5,6 @@ another program holds up all the others, and two threads can be ten times slower
 """
 
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +12,9 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-PERIOD = 0.15  # seconds between looks; the system counts processor time in hundredths
-BEARABLE = 0.35  # of a core. A busy program that shares one with us gets a half
+PERIOD = 0.15  # seconds between measurements; the system counts processor time in hundredths
+# A core counts as idle if others use less than this share of it. A busy program gets a half.
+TOLERATED = 0.35
 
 
 class Load:
@@ -22,42 +22,51 @@ class Load:
 
     def __init__(self) -> None:
         process = psutil.Process()
-        everyone = list(range(psutil.cpu_count() or 1))
-        self.cores = process.cpu_affinity() if hasattr(process, "cpu_affinity") else everyone
-        self.idle, self.when, self.spare = len(self.cores), time.monotonic(), self._spare()
+        if hasattr(process, "cpu_affinity"):
+            self.cores = process.cpu_affinity()
+        else:  # macOS
+            self.cores = list(range(psutil.cpu_count() or 1))
+        self.idle = len(self.cores)
+        self.measured_at = time.monotonic()
+        self.spare = self._spare_seconds()
 
-    def _spare(self) -> float:
-        """Seconds that were ours, nobody's, or a background job's, which gives way to us."""
-        times = [t for core, t in enumerate(psutil.cpu_times(percpu=True)) if core in self.cores]
-        yielded = (getattr(t, kind, 0.0) for t in times for kind in ("idle", "iowait", "nice"))
-        return time.process_time() + sum(yielded)
+    def _spare_seconds(self) -> float:
+        """Processor time so far that was ours, nobody's, or a background job's, which gives way."""
+        seconds = time.process_time()
+        for core, times in enumerate(psutil.cpu_times(percpu=True)):
+            if core in self.cores:
+                seconds += sum(getattr(times, kind, 0.0) for kind in ("idle", "iowait", "nice"))
+        return seconds
 
     def idle_cores(self) -> int:
-        if (seconds := time.monotonic() - self.when) > PERIOD:
-            before, self.spare, self.when = self.spare, self._spare(), time.monotonic()
-            self.idle = max(1, int((self.spare - before) / seconds + BEARABLE))
+        now = time.monotonic()
+        if now - self.measured_at > PERIOD:
+            spare = self._spare_seconds()
+            spare_cores = (spare - self.spare) / (now - self.measured_at)
+            self.idle = max(1, int(spare_cores + TOLERATED))
+            self.spare = spare
+            self.measured_at = now
         return self.idle
 
 
-_load, _default = Load(), torch.get_num_threads()
+_load = Load()
+_default = torch.get_num_threads()
 
 
-def use(count: int) -> None:
-    if numba := sys.modules.get("numba"):  # first, as it can reset the count that it shares
-        numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(count)
+def _user_chose_the_count() -> bool:
+    by_variable = "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ
+    return by_variable or torch.get_num_threads() != _default
 
 
 @contextmanager
 def fitted() -> Iterator[None]:
-    """Around a step. A count that the user has set is left alone."""
-    usual = torch.get_num_threads()
-    chosen = usual != _default or {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys()
-    if chosen or (count := _load.idle_cores()) >= usual:
+    """Use this around a step. A count that the user has set is left alone."""
+    count = _default if _user_chose_the_count() else _load.idle_cores()
+    if count >= _default:
         yield
         return
-    use(count)
+    torch.set_num_threads(count)
     try:
         yield
     finally:
-        use(usual)
+        torch.set_num_threads(_default)

@@ -1,0 +1,248 @@
+"""One job of the CPU attention: a few queries of one sequence, against all its keys and values.
+
+`run_job`, at the end, has the three steps: scores, softmax, and the weighted sum of the values.
+The first and the last walk the block table, and multiply up to SPAN slots at a time.
+
+- Keys are stored with the slot as their last axis (see BACKENDS). One vector then holds the
+  scores of many tokens, and no sum has to run across a vector.
+- While one block is used the next is fetched. The processor cannot guess it; the table knows.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from paged_llama.kernels.cpu.intrinsics import (
+    Matrix,
+    Pointer,
+    at,
+    exp,
+    maximum,
+    prefetch,
+    shift,
+    widen,
+)
+from paged_llama.kernels.cpu.jit import Array, helper
+from paged_llama.kernels.cpu.processor import LANES
+from paged_llama.kernels.cpu.tile import ROWS, narrow_tile, wide_tile
+
+SPAN = 16  # most slots read in one go; a larger block is read in several
+
+
+class Job(NamedTuple):
+    """Several tokens for one key head, or one token for several. Its matrices have a row for each
+    query head of each token."""
+
+    table: Pointer  # the sequence's block table
+    first_token: int  # a row of q
+    tokens: int
+    first_head: int  # a key head
+    heads: int
+    length: int  # how many keys its last token sees
+
+
+class Pools(NamedTuple):
+    keys: Array  # (blocks, block_size, G, D)
+    values: Array
+
+
+class Scratch(NamedTuple):
+    """A thread's working memory."""
+
+    scores: Array  # (rows, keys)
+    rows: Array  # (rows, D): the queries, and later the results
+    totals: Array  # (rows,): softmax's denominators
+    keys: Array  # (D, SPAN): keys that had to be transposed
+
+
+@helper
+def _from(matrix: Matrix, row: int, column: int) -> Matrix:
+    """matrix[row:, column:]"""
+    return Matrix(shift(matrix.start, row * matrix.stride + column), matrix.stride)
+
+
+@helper
+def _multiply_column(c: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, add: bool) -> None:
+    """For an odd block size or head size, which leaves too few columns for a vector."""
+    for r in range(rows):
+        total = c.start[r * c.stride] if add else np.float32(0)
+        for k in range(depth):
+            total += a.start[r * a.stride + k] * widen(b.start[k * b.stride])
+        c.start[r * c.stride] = total
+
+
+@helper
+def _multiply(
+    c: Matrix, a: Matrix, b: Matrix, next_b: Pointer, shape: tuple[int, int, int], add: bool
+) -> None:
+    """c = a @ b, or c += a @ b, of any shape. `next_b` is fetched for a later call."""
+    rows, depth, columns = shape
+    for row in range(0, rows, ROWS):
+        height = min(ROWS, rows - row)
+        left = _from(a, row, 0)
+        column = 0
+        while column < columns:
+            out = _from(c, row, column)
+            right = _from(b, 0, column)
+            width = 2 * LANES if columns - column >= 2 * LANES else LANES
+            if b.stride == columns:  # b is in one piece, and memory is fastest in its own order
+                ahead = Matrix(shift(next_b, column * depth), width)
+            else:
+                ahead = Matrix(shift(next_b, column), b.stride)
+            if width > LANES:
+                wide_tile(out, left, right, ahead, height, depth, add)
+            elif width <= columns - column:
+                narrow_tile(out, left, right, ahead, height, depth, add)
+            else:
+                width = 1
+                _multiply_column(out, left, right, height, depth, add)
+            column += width
+
+
+@helper
+def _locate(pool: Array, job: Job, head: int, position: int) -> Pointer:
+    """Translate a position through the block table, for one of the job's key heads."""
+    block_size = pool.shape[1]
+    block = job.table[position // block_size]
+    slot: Pointer = at(pool, (block, position % block_size, job.first_head + head, 0))
+    return slot
+
+
+@helper
+def _span(pool: Array, position: int) -> int:
+    """How many slots can be read in one go from this position on."""
+    block_size: int = pool.shape[1]
+    return min(SPAN, block_size - position % block_size)
+
+
+@helper
+def _transpose_keys(target: Array, keys: Matrix, next_keys: Pointer, slots: int) -> None:
+    """The naive slab keeps each token's key in one piece. Lay some out as a pool has them."""
+    for slot in range(slots):
+        for d in range(0, len(target), 16):
+            prefetch(shift(next_keys, slot * keys.stride + d))
+        for d in range(len(target)):
+            target[d, slot] = keys.start[slot * keys.stride + d]
+
+
+@helper
+def _score(scores: Array, q: Array, pools: Pools, job: Job, spare: Array) -> None:
+    """scores = q @ keys.T. Past the job's length there may be junk, in columns of its own."""
+    rows = len(q) // job.heads
+    dim = q.shape[1]
+    slot_stride = pools.keys.strides[1] // pools.keys.itemsize
+    dim_stride = pools.keys.strides[3] // pools.keys.itemsize
+    position = 0
+    while position < job.length:
+        span = _span(pools.keys, position)
+        later = position + SPAN
+        for head in range(job.heads):
+            keys = Matrix(_locate(pools.keys, job, head, position), dim_stride)
+            if later < job.length:
+                ahead = _locate(pools.keys, job, head, later - later % SPAN)
+            else:  # once the keys run out, the first values are needed next
+                ahead = _locate(pools.values, job, head, 0)
+            if slot_stride != 1:
+                slots = min(span, job.length - position)
+                _transpose_keys(spare, Matrix(keys.start, slot_stride), ahead, slots)
+                keys = Matrix(at(spare, (0, 0)), spare.shape[1])
+                ahead = keys.start
+            target = Matrix(at(scores, (head * rows, position)), scores.shape[1])
+            queries = Matrix(at(q, (head * rows, 0)), dim)
+            _multiply(target, queries, keys, ahead, (rows, dim, span), False)
+        position += span
+
+
+@helper
+def _softmax(scores: Pointer, visible: int, length: int) -> np.float32:
+    """Turn the first `visible` scores into weights and the rest into 0. Returns their sum."""
+    padded = (visible + SPAN - 1) // SPAN * SPAN  # whole vectors spare each loop a slow tail
+    for i in range(visible, padded):
+        scores[i] = np.float32(-1e30)
+    top = scores[0]
+    for i in range(padded):
+        top = maximum(top, scores[i])
+    total = np.float32(0)
+    for i in range(padded):
+        scores[i] = exp(scores[i] - top)
+        total += scores[i]
+    for i in range(visible, length):
+        scores[i] = 0
+    return total
+
+
+@helper
+def _sum_values(out: Array, weights: Array, pool: Array, job: Job) -> None:
+    """out = weights @ values. No slot past the job's length is read, as it may hold NaN."""
+    rows = len(out) // job.heads
+    dim = out.shape[1]
+    slot_stride = pool.strides[1] // pool.itemsize
+    position = 0
+    while position < job.length:
+        span = min(_span(pool, position), job.length - position)
+        later = position + SPAN if position + SPAN < job.length else position
+        for head in range(job.heads):
+            target = Matrix(at(out, (head * rows, 0)), dim)
+            left = Matrix(at(weights, (head * rows, position)), weights.shape[1])
+            values = Matrix(_locate(pool, job, head, position), slot_stride)
+            ahead = _locate(pool, job, head, later)
+            _multiply(target, left, values, ahead, (rows, span, dim), position > 0)
+        position += span
+
+
+@helper
+def _rescale(scores: Array, scales: Array, job: Job) -> None:
+    """For 8-bit pages. Scaling a token's score is cheaper than scaling its key or its value."""
+    rows = len(scores) // job.heads
+    position = 0
+    while position < job.length:
+        span = _span(scales, position)
+        for head in range(job.heads):
+            scale = _locate(scales, job, head, position)
+            for row in range(head * rows, (head + 1) * rows):
+                target = at(scores, (row, position))
+                for slot in range(span):
+                    target[slot] *= scale[slot]
+        position += span
+
+
+@helper
+def _head_of_row(heads: Array, job: Job, group: int, row: int) -> Pointer:
+    """Where a row of the job lies in q, or in the output. `group` query heads share a key head."""
+    width = job.heads * group
+    token = job.first_token + row // width
+    head: Pointer = at(heads, (token, job.first_head * group + row % width, 0))
+    return head
+
+
+@helper
+def run_job(
+    out: Array, q: Array, pools: Pools, scales: Array | None, job: Job, scratch: Scratch
+) -> None:
+    _, _, kv_heads, dim = pools.keys.shape
+    group = q.shape[1] // kv_heads
+    count = job.tokens * job.heads * group
+    scores = scratch.scores[:count]
+    rows = scratch.rows[:count]
+
+    factor = np.float32(1 / np.sqrt(dim))
+    for row in range(count):
+        query = _head_of_row(q, job, group, row)
+        for d in range(dim):
+            rows[row, d] = query[d] * factor
+    _score(scores, rows, pools, job, scratch.keys)
+    if scales is not None:
+        _rescale(scores, scales[0], job)
+
+    for row in range(count):
+        later_tokens = job.tokens - 1 - row // (job.heads * group)  # which this one must not see
+        scratch.totals[row] = _softmax(at(scores, (row, 0)), job.length - later_tokens, job.length)
+
+    if scales is not None:
+        _rescale(scores, scales[1], job)
+    _sum_values(rows, scores, pools.values, job)
+    for row in range(count):
+        result = _head_of_row(out, job, group, row)
+        total = scratch.totals[row]
+        for d in range(dim):
+            result[d] = rows[row, d] / total

@@ -1,0 +1,70 @@
+"""How both matmuls cut up their work.
+
+A weight matrix is stored as panels. A panel holds all the weights for a few outputs, in the order
+in which a tile reads them. One job is one panel times one band of the rows of x.
+
+Each thread has a run of panels of its own, so that it reads memory in one stream. When it is
+through those, it takes over another's, as cores are seldom equally fast.
+"""
+
+import torch
+from torch import Tensor
+
+from paged_llama.kernels.cpu.huge_pages import Arena
+from paged_llama.kernels.cpu.intrinsics import at, take_ticket
+from paged_llama.kernels.cpu.jit import Array, helper
+from paged_llama.kernels.cpu.processor import LANES
+
+PANEL = 2 * LANES  # outputs in a panel
+BAND = 128 if LANES == 16 else 96  # rows of x that stay in the cache while the panels pass by
+AHEAD = 64 * LANES  # how many words ahead the weights are fetched
+HELPED = 3  # how many other threads' panels a thread tries, after its own
+COUNTER_STRIDE = 16  # int64s from one counter to the next, so that no two share a cache line
+
+arena = Arena()  # holds all the panels
+
+
+@helper
+def divide_up(total: int, size: int) -> int:
+    return (total + size - 1) // size
+
+
+@helper
+def counters_shape(rows: int, threads: int) -> tuple[int, int, int]:
+    """For each band and each thread, a counter says how many of that thread's panels are taken."""
+    return divide_up(rows, BAND), threads, COUNTER_STRIDE
+
+
+@helper
+def take_panel(counters: Array, band: int, thread: int, panels: int) -> int:
+    """The next panel for this thread to multiply with this band, or `panels` if none is left."""
+    threads = counters.shape[1]
+    for turn in range(min(1 + HELPED, threads)):
+        owner = (thread + turn) % threads
+        panel: int = panels * owner // threads + take_ticket(at(counters, (band, owner, 0)))
+        if panel < panels * (owner + 1) // threads:
+            return panel
+    return panels
+
+
+@helper
+def tile_height(rows_left: int, most: int) -> int:
+    """A tile of under 4 rows takes as long as one of 4, so this leaves 4 for the last tile."""
+    if rows_left <= most:
+        return rows_left
+    return min(most, max(4, rows_left - 4))
+
+
+def check_input(x: Tensor, inputs: int) -> None:
+    """The kernels check no index, so a row of another length would be read past its end."""
+    _, width = x.shape
+    if width != inputs:
+        raise ValueError(f"expected rows of {inputs}, not of {width}")
+
+
+def as_result(sums: Array, outputs: int, dtype: torch.dtype) -> Tensor:
+    """The kernel's float32 sums as a tensor, without the columns that fill up the last panel."""
+    if sums.shape[1] > outputs:
+        sums = sums[:, :outputs].copy()
+    result = torch.from_numpy(sums)
+    return result if dtype is torch.float32 else result.to(dtype)
