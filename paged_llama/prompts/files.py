@@ -92,7 +92,7 @@ def _open_bytes(path: str) -> Iterator[io.BufferedReader]:
             raise BadInput("standard input is closed; pipe the text in, or name a file")
         else:
             source = cast(io.BufferedReader, sys.stdin.buffer)
-        buffered = io.BufferedReader(source, HEAD_BYTES)
+        buffered: io.BufferedReader = io.BufferedReader(source, HEAD_BYTES)
         stack.callback(buffered.detach)  # or else it would close standard input
         if buffered.peek().startswith(GZIP_SIGNATURE):
             unpacked = stack.enter_context(gzip.open(buffered))
@@ -137,6 +137,6 @@ def _refuse_lookalikes(preview: str, name: str) -> None:
 
 def refuse_markup(file: TextFile, line: int, text: str) -> None:
     """What was copied from a chat or a README comes with lines that are no part of the data."""
-    if _MARKUP_LINE.fullmatch(text.strip()):
+    if _MARKUP_LINE.fullmatch(text):
         advice = "keep only the prompts or the table's rows"
-        raise file.error(line, f"{text.strip()[:20]!r} is markup; {advice}")
+        raise file.error(line, f"{text[:20]!r} is markup; {advice}")

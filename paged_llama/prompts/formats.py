@@ -25,7 +25,8 @@ DELIMITERS_IN_TEXT = ",;\t"
 
 _JSON_STRING = re.compile(r'"(\\.|[^"\\])*"')
 _JSON_LINE = re.compile(r"""[\[{]|\{\s*["'].*\},?""")  # a lone bracket, or a whole object
-_PROSE = re.compile(r"[,;] |[.?!]$")  # programs write a header without either
+_PROSE = re.compile(r"[,;] |[.?!]$")  # a space after a comma, or a sentence's end
+_CODE_NAME = re.compile(r"[a-z]+(_[a-z]+)+")  # such as max_tokens
 _BARE_NAMES = re.compile(r"[a-z_]+([,;\t][a-z_\d]+)+", re.IGNORECASE)  # such as id,title
 
 _HOW_TO_SEND_TEXT = 'write each prompt as {"prompt": "..."} in a .jsonl file'
@@ -88,9 +89,9 @@ def _header_in_text(file: TextFile, names: Collection[str]) -> tables.Header | N
         return None
 
     line = lines[header.lines_above]
-    refuse_markup(file, header.lines_above + 1, line)  # ```text has a field's name in it
+    refuse_markup(file, header.lines_above + 1, line.strip())  # ```text has a field's name in it
     has_title = any(above.strip() for above in lines[: header.lines_above])
-    like_prose = _PROSE.search(line)
+    like_prose = _PROSE.search(line) and not any(map(_CODE_NAME.fullmatch, header.cells))
     if not has_title and not like_prose:
         return header
     if not _next_line_is_as_wide(lines, header.lines_above):

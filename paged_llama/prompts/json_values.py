@@ -16,8 +16,17 @@ from paged_llama.prompts.files import BYTE_ORDER_MARK, TextFile
 
 CHUNK_CHARS = 65_536
 LONGEST_LITERAL = 16  # more characters than `-Infinity` or an escaped emoji has
-# How JSON begins: a bracket, then a quote, another bracket or nothing. `[INST]` does not match.
-JSON_OPENING = re.compile(r"""\s*([\[{][ \t]*(["'“\[{\n]|$)|\[\]$)""")
+# How JSON begins. This matches damaged JSON too, but not text such as `[INST]` or `{name}`.
+JSON_OPENING = re.compile(
+    r"""
+    \s*
+    (   [\[{] [ \t]* (["'“\[{\n] | $)    # a bracket, then a quote, a bracket or the line's end
+      | \{ [ \t]* \w+:                    # a key without its quotes
+      | \[\] $                            # an empty array
+    )
+    """,
+    re.VERBOSE,
+)
 _SPACE = re.compile(f"[ \t\n{BYTE_ORDER_MARK}]*")
 _DECODER = json.JSONDecoder()
 

@@ -95,10 +95,10 @@ class _PromptReader:
 
     def _refuse_totals(self) -> None:
         """Token limits such as 10, 20 and 30 add up by chance, so the text must be a label too."""
-        row = totals.find_totals(self.rows_with_limits)
-        if row and _is_like_a_label(self.text_on_line[row.line]):
+        found = totals.find_totals(self.rows_with_limits)
+        if found and _is_like_a_label(self.text_on_line[found.line]):
             advice = "remove it, or if it is a prompt, end it with a full stop"
-            raise self.source.file.error(row.line, f"this looks like a row of totals; {advice}")
+            raise self.source.file.error(found.line, f"{found}; {advice}")
 
 
 def _is_like_a_label(text: str) -> bool:

@@ -76,14 +76,16 @@ def read_rows(file: TextFile, header: Header, names: Collection[str]) -> Iterato
         if keys.count(name) > 1:
             raise BadInput(f"{file.name} has two columns named {name}; remove one")
     for line, row in _numbered_rows(file, header):
-        if row == header.cells or not any(cell.strip() for cell in row):
+        text = " ".join(row).strip()
+        if not text or row == header.cells:
             continue
-        refuse_markup(file, line, "".join(row))
-        if any(cell.strip() for cell in row[len(keys) :]):
+        refuse_markup(file, line, text)
+        if len(row) < len(keys):
+            row += [""] * (len(keys) - len(row))
+        elif len(row) > len(keys) and "".join(row[len(keys) :]).strip():
             counts = f"expected {len(keys)} cells, found {len(row)}"
             raise file.error(line, f"{counts}; put a cell in quotes if it has the delimiter in it")
-        missing = [""] * (len(keys) - len(row))
-        yield Record(line, dict(zip(keys, row + missing, strict=False)))
+        yield Record(line, dict(zip(keys, row, strict=False)))
 
 
 def _numbered_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:

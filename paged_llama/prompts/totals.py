@@ -15,42 +15,44 @@ class Row(NamedTuple):
     amounts: tuple[int, ...]  # its numbers of tokens
 
 
+class Totals(NamedTuple):
+    line: int
+    evidence: str
+
+    def __str__(self) -> str:
+        return f"this looks like a row of totals, as {self.evidence}"
+
+
 def label_of(cells: Fields, amount_names: Collection[str]) -> str | None:
     """A row's first cell, where "Total" would stand, or None if that column holds an amount."""
     name, cell = next(iter(cells.items()))
     return None if name in amount_names else str(cell).strip()
 
 
-def find_totals(rows: Sequence[Row]) -> Row | None:
+def find_totals(rows: Sequence[Row]) -> Totals | None:
     """The row that stands out by its place or by its arithmetic, if there is one."""
-    return _unnumbered_end(rows) or _summary_at_the_end(rows)
+    numbered = sum(_is_numbered(row) for row in rows)
+    if numbered and numbered >= len(rows) / 2 and not _is_numbered(rows[-1]):
+        return Totals(rows[-1].line, "it comes last, without the id or time that others begin with")
+
+    for count in (1, 2):  # a total may have an average below it
+        body = rows[:-count]
+        if body and all(_summarises(row, body) for row in rows[-count:]):
+            return Totals(rows[-count].line, "it has the sums or the means of the rows above")
+
+    # Some reports put their totals first, and then they always label them.
+    if rows and rows[0].label is not None and _summarises(rows[0], rows[1:]):
+        return Totals(rows[0].line, "it has the sums or the means of the rows below")
+    return None
 
 
 def _is_numbered(row: Row) -> bool:
     return bool(_ID_OR_TIME.fullmatch(row.label or ""))
 
 
-def _unnumbered_end(rows: Sequence[Row]) -> Row | None:
-    """A first or last row without an id or a time, in a table where most rows begin with one."""
-    numbered = sum(_is_numbered(row) for row in rows)
-    if numbered == 0 or numbered < len(rows) / 2:
-        return None
-    for row in (rows[-1], rows[0]):
-        if not _is_numbered(row):
-            return row
-    return None
-
-
-def _summary_at_the_end(rows: Sequence[Row]) -> Row | None:
-    """A last row that sums up the others, or two such rows: a total and an average."""
-    for count in (1, 2):
-        body = rows[:-count]
-        if len(body) >= 2 and all(_summarises(row, body) for row in rows[-count:]):
-            return rows[-count]
-    return None
-
-
 def _summarises(row: Row, body: Sequence[Row]) -> bool:
+    if len(body) < 2:
+        return False
     labelled = row.label is not None
     if labelled and (_is_numbered(row) or any(other.label == row.label for other in body)):
         return False  # it begins as a request does, with an id or with a name that recurs

@@ -139,10 +139,10 @@ def _refuse_totals(requests: list[_Request], source: Source) -> None:
     for request in requests:
         label = totals.label_of(request.fields, LENGTH_FIELDS)
         rows.append(totals.Row(request.line, label, (request.prompt, request.answer)))
-    row = totals.find_totals(rows)
-    if row:
+    found = totals.find_totals(rows)
+    if found:
         advice = "remove it, or if it is a request, number the rows in a first column"
-        raise source.file.error(row.line, f"this looks like a row of totals; {advice}")
+        raise source.file.error(found.line, f"{found}; {advice}")
 
 
 def _without_failed(requests: list[_Request], name: str) -> list[_Request]:

@@ -125,6 +125,7 @@ def test_text_that_only_resembles_json(read, line):
         '["a"]\n["b"]',
         "['a', 'b']",
         "[“a”, “b”]",
+        '{prompt: "a"}',
         '{"prompt": "a"} and more',
         '{"prompt": "a"},\n{"prompt": "b"}',
         '{"prompt": "a"}\nplain',
@@ -140,7 +141,7 @@ def test_damaged_json_is_never_text(read, data, name):
         read(data, name, count=1)
 
 
-@pytest.mark.parametrize("data", ['"a"\n"b', '"say "hi" now"', '{prompt: "a"}', "[1, 2]", '[,"a"]'])
+@pytest.mark.parametrize("data", ['"a"\n"b', '"say "hi" now"', "[1, 2]", '[,"a"]'])
 def test_damage_in_a_file_named_json(read, data):
     with pytest.raises(BadInput, match=r"line \d"):
         read(data, "p.json")
@@ -413,6 +414,10 @@ def test_records_inside_an_object(read, data):
 )
 def test_the_thinking_switch_is_kept(read, data, name):
     assert read(data, name)[0].template_kwargs == {"enable_thinking": False}
+
+
+def test_a_header_with_spaces_that_cannot_be_prose(read):
+    assert read('id, prompt, max_tokens\n1, "Hi, you",', "-") == asking("Hi, you")
 
 
 def test_a_chosen_field(read):

@@ -180,6 +180,7 @@ def test_a_row_of_totals_is_not_a_request(tmp_path, text, line):
     [
         NUMBERED + "3,30,10",
         NAMED + "a,30,10",
+        f"timestamp,{HEADER}n/a,7,4\n1,10,4\n2,20,6",
         NAMED + "c,30,11",
         HEADER + "10,4\n20,6\n15,5",
         f"id,{HEADER}a,10,4\nb,10,4\nc,10,4",

@@ -52,7 +52,7 @@ def read_config_json(path: Path) -> Config:
 
     generation = read_json(path.with_name("generation_config.json"))
     # transformers 5 writes rope_parameters. If the older rope_scaling is there too, that wins.
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    rope: JsonObject = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     dtype = settings.get("dtype") or settings.get("torch_dtype")
     return replace(
         shape,
