@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from paged_llama.cli.exits import guard
 from paged_llama.cli.flags import Parser
+from paged_llama.tools.lab.folder import explain_missing_parts
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,9 @@ def make_parser(words: list[str]) -> Parser:
 def main() -> NoReturn:
     with guard(at_once=True):
         args = make_parser(sys.argv[1:]).parse_args()
-        command_main = resolve_name(COMMANDS[args.command].main)
-        sys.exit(command_main(args))
+        with explain_missing_parts(args):  # in a lab folder, a student's script is imported
+            command_main = resolve_name(COMMANDS[args.command].main)
+            sys.exit(command_main(args))
 
 
 if __name__ == "__main__":

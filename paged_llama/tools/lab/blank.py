@@ -34,7 +34,7 @@ def blank(source: str, lab: Lab) -> str:
     return f"{_heading(lab)}\n{body}\n\n\n{ending}"
 
 
-def functions(source: str) -> dict[str, ast.FunctionDef]:
+def functions(source: str | bytes) -> dict[str, ast.FunctionDef]:
     """A file's functions and methods, under names like "translate" and "BlockPool.release"."""
     found = {}
     for node in ast.parse(source).body:
