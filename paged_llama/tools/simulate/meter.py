@@ -1,5 +1,6 @@
 """One simulated run's requests, its clock and its figures. Every policy reports to a Meter."""
 
+import operator
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -38,8 +39,7 @@ class StepTotals:
 
     def add(self, step: Step) -> None:
         self.count += 1
-        for index, value in enumerate(step):
-            self.sums[index] += value
+        self.sums = list(map(operator.add, self.sums, step))
 
     def mean(self) -> Step:
         return Step._make(total / self.count for total in self.sums)

@@ -36,6 +36,14 @@ class Rules:
     scheduler_cls: type[paged.Scheduler] | None = None  # a user's: no watermark or victim applies
 
 
+class UnsharedPool(paged.BlockManager):
+    """The script's pool, with a shortcut that holds as no two sequences share a block here."""
+
+    def allocate(self, seq: paged.Sequence) -> bool:
+        has_room = len(seq.tokens) <= len(seq.block_table) * self.block_size
+        return has_room or super().allocate(seq)
+
+
 class DefaultScheduler(paged.Scheduler):
     """The script's scheduler, with `--watermark` and `--victim`."""
 
@@ -83,7 +91,7 @@ class PagedRun:
         self.rules = rules
         num_blocks = min(slots // block_size, limits.MAX_BLOCKS)
         self.slots = slots
-        self.blocks = paged.BlockManager(num_blocks, block_size, rules.prefix_cache)
+        self.blocks = UnsharedPool(num_blocks, block_size, rules.prefix_cache)
         self.scheduler = self.make_scheduler()
         mean_prompt = fmean(prompt for prompt, _ in meter.lengths)
         self.most_queued = math.ceil(MOST_QUEUED_TOKENS / mean_prompt)

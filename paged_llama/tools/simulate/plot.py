@@ -6,6 +6,7 @@ from typing import NamedTuple
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from paged_llama.base.terminal import printable
 from paged_llama.tools import plots
@@ -130,9 +131,10 @@ def _draw_rates(axes: Axes, results: Results, rate_ratios: RateRatios) -> Captio
         if highest and highest < 1.5 * rates[-1]:  # further out, it would squash the curves
             axes.axvline(highest, color=line.colour, lw=1.2)
 
-    # Past a policy's highest rate its latency has no bound, so show only the start of the climb.
-    lowest = 1000 * min(latency.normalized_latency for latency in runs[0].policies.values())
-    axes.set_ylim(0, min(axes.get_ylim()[1], 20 * lowest))
+    axes.set_yscale("log")  # past a policy's highest rate, its latency grows a hundredfold
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
     axes.set(xlabel="Requests/s", ylabel="Latency per token (ms, modelled)", xlim=(0, None))
     if not results.highest_rate("paged"):
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

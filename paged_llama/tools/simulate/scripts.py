@@ -73,16 +73,16 @@ def run_naive(meter: Meter, context: int) -> Stats:
     stats = Stats()
     rows = len(meter.lengths)
     held = rows * context  # a finished request keeps its row
-    cached = [0] * rows
-
-    for row, (prompt, _) in enumerate(meter.lengths):
-        while cached[row] < prompt:
-            count = min(prompt - cached[row], naive.PREFILL_CHUNK)
-            meter.advance(Load(1, count, cached[row] + count, pairs(cached[row], count)))
-            cached[row] += count
-            stats.record(rows, held, empty=held - sum(cached))
-
+    prompts = [prompt for prompt, _ in meter.lengths]
     answers = [answer for _, answer in meter.lengths]
+
+    for prompt in prompts:
+        for start in range(0, prompt, naive.PREFILL_CHUNK):
+            count = min(prompt - start, naive.PREFILL_CHUNK)
+            meter.advance(Load(1, count, start + count, pairs(start, count)))
+            stats.record(rows, held, empty=held - sum(prompts))  # no prompt's slots are waste
+
+    cached = list(prompts)
     for produced in range(1, max(answers)):  # the prefill has produced each first token
         unfinished = [row for row in range(rows) if produced < answers[row]]
         for row in unfinished:
