@@ -89,8 +89,8 @@ def _draw_memory(axes: Axes, setup: Setup, results: Results) -> Caption:
     else:
         point = "How the cache divides, with too few requests to keep it full"
     detail = (
-        f"Paging costs {paged.preemptions:,} preemptions in {results.requests:,} requests, "
-        f"and {paged.computed_ratio:.2f} times the tokens computed"
+        f"Paging preempts {paged.preemptions:,} times in {results.requests:,} requests, "
+        f"and computes {paged.computed_ratio:.2f} times the tokens needed"
     )
     return Caption(point, detail)
 
