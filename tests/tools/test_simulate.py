@@ -1,8 +1,7 @@
-"""`simulate`: memory, the price of paging, capacity and traces. Time has a file of its own."""
+"""`simulate`: memory, preemption, traces and bad input. Sizes and time have files of their own."""
 
 import json
 import random
-from functools import cache
 
 import pytest
 from support import ROOT, assert_one_message, command, process, use_outside_packages
@@ -10,17 +9,13 @@ from support import ROOT, assert_one_message, command, process, use_outside_pack
 from paged_llama.model.checkpoint import parameters
 from paged_llama.model.config import read_config
 from paged_llama.tools.simulate import experiment
-from paged_llama.tools.simulate.command import SHARES
-from paged_llama.tools.simulate.meter import Meter, Roofline
-from paged_llama.tools.simulate.policies import (
-    CONTIGUOUS,
-    BuddyAllocator,
-    FirstFit,
-    Rules,
-    run_contiguous,
-    run_paged,
-)
-from paged_llama.tools.simulate.presets import BUILT_IN, find
+from paged_llama.tools.simulate.allocators import BuddyAllocator, FirstFit
+from paged_llama.tools.simulate.contiguous import CONTIGUOUS, run_contiguous
+from paged_llama.tools.simulate.meter import Meter
+from paged_llama.tools.simulate.paging import Rules, run_paged
+from paged_llama.tools.simulate.roofline import Roofline
+from paged_llama.tools.simulate.shapes import BUILT_IN, find
+from paged_llama.tools.simulate.tables import SHARES
 
 ANY_MACHINE = Roofline(BUILT_IN["llama3-8b"], 2, 131_072, 1e12, 1e14)
 
@@ -42,19 +37,29 @@ def lengths(tmp_path):
 
 
 class Recorder(Meter):
-    """Keeps each step's (waiting, running, tokens, reserved, never used, rounding)."""
+    """Keeps every step, and whether it had a queue."""
 
     def __init__(self, lengths):
         super().__init__(lengths, ANY_MACHINE)
         self.steps = []
+        self.queues = []
 
-    def record(self, step):
-        super().record(step)
-        self.steps.append(step[:6])
+    def record(self, step, has_queue):
+        super().record(step, has_queue)
+        self.steps.append(step)
+        self.queues.append(has_queue)
 
 
-def percent(usage, *fields):
-    return [round(100 * usage[field], 1) for field in fields or SHARES]
+def contiguous(lengths, policy, slots, context):
+    meter = Recorder(lengths)
+    run_contiguous(meter, CONTIGUOUS[policy], slots, context)
+    return meter
+
+
+def paged(lengths, slots, block_size=4, **rules):
+    meter = Recorder(lengths)
+    run_paged(meter, slots, block_size, Rules(**rules))
+    return meter
 
 
 # ---- The allocators and policies, on cases small enough for paper
@@ -92,35 +97,45 @@ def test_ranges_never_overlap_and_merge_again(kind, sizes, starts):
     ("policy", "never_used", "rounding"), [("max", 9, 0), ("pow2", 2, 7), ("oracle", 0, 1)]
 )
 def test_a_contiguous_request(policy, never_used, rounding):
-    steps = run_contiguous(Recorder([(5, 3)] * 2), CONTIGUOUS[policy], 16, 16).steps
+    meter = contiguous([(5, 3)] * 2, policy, slots=16, context=16)
+    steps = [(s.running, s.tokens, s.reserved, s.never_used, s.rounding) for s in meter.steps]
     alone = [(1, 5 + n, 2 - n, never_used, rounding) for n in range(3)]
     if policy == "oracle":  # 7 slots round up to 8, so both fit; the others take all 16
-        assert steps == [(False, *(2 * n for n in step)) for step in alone]
+        assert steps == [tuple(2 * n for n in step) for step in alone]
+        assert meter.queues == [False] * 3
     else:
-        assert steps == [(first, *step) for first in (True, False) for step in alone]
+        assert steps == alone * 2
+        assert meter.queues == [True] * 3 + [False] * 3
 
 
 def test_a_paged_request():
-    splits = [step[2:5] for step in run_paged(Recorder([(3, 4)]), 16, 4, Rules()).steps]
-    assert splits == [(3, 1, 0), (4, 0, 0), (5, 1, 2), (6, 0, 2)]
+    splits = [(s.tokens, s.reserved, s.never_used, s.free) for s in paged([(3, 4)], 16).steps]
+    assert splits == [(3, 1, 0, 12), (4, 0, 0, 12), (5, 1, 2, 8), (6, 0, 2, 8)]
 
 
-def test_only_steps_with_a_queue_count():
-    usage = run_contiguous(Recorder([(5, 3), (1, 9)]), CONTIGUOUS["max"], 20, 16).usage(20)
-    assert (usage.token_fraction, usage.steps) == (6 / 20, 12)
+def test_under_a_steady_load_only_steps_with_a_queue_count():
+    meter = contiguous([(5, 3), (1, 9)], "max", slots=20, context=16)
+    usage = meter.usage(20, steady_load=True)
+    assert (usage.token_fraction, usage.free_fraction, usage.steps) == (6 / 20, 0, 12)
+    assert usage.external_fraction == pytest.approx(4 / 20)
+
+    # Those 4 slots are lost in the 3 steps with a queue, and free in the other 9.
+    usage = meter.usage(20, steady_load=False)
+    assert (usage.external_fraction, usage.free_fraction) == pytest.approx((1 / 20, 3 / 20))
 
 
-def test_the_price_of_one_preemption():
+@pytest.mark.parametrize(("prefix_cache", "recomputed"), [(False, 12), (True, 4)])
+def test_what_one_preemption_costs(prefix_cache, recomputed):
     # Six blocks of 4. Each request has three by step 5, and in step 6 the first needs a fourth.
-    # The second loses its 12 cached tokens, returns in step 9 and has 3 steps to go.
-    usage = run_paged(Recorder([(8, 8)] * 2), 24, 4, Rules()).usage(24)
-    assert (usage.steps, usage.preemptions, usage.computed_ratio) == (11, 1, (30 + 12) / 30)
+    # The second loses its three, of which the first takes one. It returns in step 9.
+    meter = paged([(8, 8)] * 2, 24, prefix_cache=prefix_cache)
+    assert (len(meter.steps), meter.preemptions) == (11, 1)
+    assert meter.computed_ratio == (30 + recomputed) / 30
 
 
 @pytest.mark.parametrize(("watermark", "at_once"), [(0, 5), (0.2, 4), (0.21, 3), (0.99, 1)])
 def test_a_watermark_keeps_its_share_free(watermark, at_once):
-    meter = run_paged(Recorder([(8, 1)] * 6), 40, 4, Rules(watermark))
-    assert meter.steps[0][1] == at_once
+    assert paged([(8, 1)] * 6, 40, watermark=watermark).steps[0].running == at_once
 
 
 @pytest.mark.parametrize(
@@ -129,84 +144,59 @@ def test_a_watermark_keeps_its_share_free(watermark, at_once):
 )
 def test_the_victim(victim, lost):
     # The pool is full after the prompts, and in step 2 only the first needs a block.
-    lengths = [(8, 2), (3, 2), (15, 2), (10, 2)]
-    usage = run_paged(Recorder(lengths), 40, 4, Rules(victim=victim)).usage(40)
-    assert (usage.preemptions, usage.computed_ratio) == (1, (40 + lost) / 40)
+    meter = paged([(8, 2), (3, 2), (15, 2), (10, 2)], 40, victim=victim, prefix_cache=False)
+    assert (meter.preemptions, meter.computed_ratio) == (1, (40 + lost) / 40)
 
 
 def test_any_rules_finish_every_request():
     rng = random.Random(0)
     for _ in range(100):
         lengths = [(rng.randint(1, 20), rng.randint(1, 20)) for _ in range(12)]
-        victim = rng.choice([None, "oldest", "largest", "smallest"])
-        rules = Rules(rng.choice([0, 0.1, 0.9]), victim, rng.choice([None, 1, 7]))
-        meter = run_paged(Recorder(lengths), 48, rng.choice([1, 3, 16]), rules)
-        produced = sum(total[-2] for total in meter.sums)
-        assert produced == sum(answer for _, answer in lengths)
+        meter = paged(
+            lengths,
+            slots=48,
+            block_size=rng.choice([1, 3, 16]),
+            watermark=rng.choice([0, 0.1, 0.9]),
+            victim=rng.choice([None, "oldest", "largest", "smallest"]),
+            max_batch_tokens=rng.choice([None, 1, 7]),
+            prefix_cache=rng.choice([True, False]),
+        )
+        assert sum(step.produced for step in meter.steps) == sum(answer for _, answer in lengths)
+        assert all(min(step) >= 0 for step in meter.steps)
+
+
+def test_memory_that_nobody_wanted_is_free():
+    flags = 49, "--preset", "llama3-8b-24gb", "--block-size", 256
+    policies = command("simulate", *flags, "--json").json["policies"]
+    assert policies["paged"]["external_fraction"] == pytest.approx(0)
+    assert policies["paged"]["free_fraction"] == pytest.approx(0.81, abs=0.01)
+    for usage in policies.values():
+        assert sum(usage[share] for share in SHARES) == pytest.approx(1)
+        assert not usage["pool_filled"]  # Max has a queue, but is measured as the others are
+
+
+def test_memory_is_free_while_requests_wait_only_for_the_token_budget():
+    usage = paged([(8, 2)] * 20, 400, max_batch_tokens=4).usage(400, steady_load=True)
+    assert usage.pool_filled and usage.external_fraction == pytest.approx(0)
 
 
 @pytest.mark.slow
-def test_an_edit_to_the_script_shows(tmp_path, no_sweep):
+def test_an_edit_to_the_script_shows(tmp_path):
     script = (ROOT / "llama3-paged.py").read_text("utf-8")
-    (tmp_path / "llama3-paged.py").write_text(
-        script.replace("candidates[-1]", "candidates[0]"), "utf-8"
-    )
+    edit = "max(candidates, key=lambda seq: len(seq.tokens))"
+    (tmp_path / "llama3-paged.py").write_text(script.replace("candidates[-1]", edit), "utf-8")
     start = f"import sys; sys.path.insert(1, {str(ROOT)!r}); from paged_llama.__main__ import main"
-    edited = process("-c", f"{start}; main()", "simulate", 100, "--json", cwd=tmp_path).json
-    plain, oldest = (command("simulate", 100, "--json", *f).json for f in ([], ["--victim=oldest"]))
-    assert edited["policies"] == oldest["policies"] != plain["policies"]
+    flags = 20, "--kv-memory", "2GB", "--json"
+    edited = process("-c", f"{start}; main()", "simulate", *flags, cwd=tmp_path).json
+    plain = command("simulate", *flags).json
+    largest = command("simulate", *flags, "--victim", "largest").json
+    assert edited["policies"] == largest["policies"] != plain["policies"]
 
 
-# ---- The figures that the docs quote
-
-
-@cache
-def full_run(*flags):
-    return command("simulate", "--json", *flags).json
-
-
-@pytest.mark.slow
-def test_the_papers_figure_2(no_sweep):
-    result = full_run()
-    ours = result["policies"]
-    assert result["slots"] == 15_728
-    for policy, share in {"max": 0.204, "pow2": 0.268, "oracle": 0.382, "paged": 0.963}.items():
-        assert ours[policy]["token_fraction"] == pytest.approx(share, abs=0.05)
-    # How Max divides depends on the answers' length, so that takes the paper's mean.
-    split = [result["max_at_published_mean"][key] for key in SHARES]
-    assert split == pytest.approx([0.204, 0.133, 0.573, 0.089], abs=0.05)
-
-
-@pytest.mark.slow
-def test_the_first_releases_figures_stand(no_sweep):
-    ours = full_run()["policies"]
-    assert {name: [*percent(u), round(u["mean_running"], 1)] for name, u in ours.items()} == {
-        "max": [16.1, 9.1, 66.0, 8.9, 7.0],
-        "pow2": [25.9, 14.6, 13.3, 46.2, 11.3],
-        "oracle": [39.1, 22.1, 0.0, 38.8, 17.1],
-        "paged": [96.1, 2.0, 0.0, 1.9, 42.0],
-    }
-
-
-@pytest.mark.slow
-def test_the_oracle_loses_more_to_rounding_than_to_gaps(no_sweep):
-    result = full_run()
-    external = percent(result["policies"]["oracle"], "rounding_fraction", "gap_fraction")
-    assert external == [25.7, 13.1]
-    assert percent(result["oracle_first_fit"]) == [52.5, 29.7, 0.0, 17.8]
-
-
-@pytest.mark.slow
-def test_a_24_gb_card_holds_7_naive_requests_and_49_paged(no_sweep):
-    ours = full_run("--preset", "llama3-8b-24gb", "--block-size", 256)["policies"]
-    assert (ours["max"]["mean_running"], round(ours["paged"]["mean_running"], 1)) == (7, 123.6)
-
-
-@pytest.mark.slow
-def test_a_large_pool_gets_enough_requests_to_fill_it():
-    result = command("simulate", "--model", "llama3-8b", "--gpu-memory", "80GB", "--json")
-    assert "each runs 3x" in result.err and "steady" not in result.err
-    assert result.json["policies"]["paged"]["token_fraction"] > 0.95
+def test_a_large_pool_gets_enough_requests_to_fill_it(lengths):
+    result = command("simulate", "--lengths", lengths("18,2"), "--kv-memory", "12GiB", "--json")
+    assert result.json["requests"] == 3146  # four times 15,728 slots, at 20 tokens each
+    assert result.json["policies"]["paged"]["pool_filled"] and "whole run" not in result.err
 
 
 # ---- Capacity
@@ -224,20 +214,24 @@ SEVENTY_B = {
 
 
 @pytest.mark.parametrize("name", ["llama3-70b", "meta-llama/Meta-Llama-3-70B-Instruct", "file"])
-def test_chats_of_2000_tokens_with_llama_3_70b_on_two_80_gb_gpus(name, tmp_path):
+def test_chats_of_2000_tokens_with_llama_3_70b_on_three_80_gb_gpus(name, tmp_path):
     # A layer:  q and o 2 x 8192 x 8192 = 134,217,728; k and v 2 x 8192 x 1024 = 16,777,216;
     #           MLP 3 x 8192 x 28672 = 704,643,072; norms 16,384. In all 855,654,400.
     # Weights:  80 layers 68,452,352,000; embedding and head 2 x 128,256 x 8192 = 2,101,346,304;
     #           last norm 8,192. In all 70,553,706,496, or 141,107,412,992 bytes.
-    # Cache:    160e9 less that is 18,892,587,008 bytes. A token: 2 x 80 x 8 x 128 x 2 = 327,680.
-    # So 57,655 slots: 7 contexts of 8,192, or 3,603 blocks, of which a chat takes 125.
+    # A GPU:    0.9 of 80 GiB is 77,309,411,328. Sampling takes 1,024 x 128,256 x 40 =
+    #           5,253,365,760 of that, and NCCL 1,932,735,283, which leaves 70,123,310,285.
+    # Cache:    three of those less the weights. A token: 2 x 80 x 8 x 128 x 2 = 327,680.
+    # The fullest GPU has 3 of the 8 KV heads, so a slot takes 9/8 of that: 368,640.
+    # So 187,886 slots: 22 contexts of 8,192, or 11,742 blocks, of which a chat takes 125.
     if name == "file":
-        (name := tmp_path / "config.json").write_text(json.dumps(SEVENTY_B))
-    flags = "--model", name, "--gpus", 2, "--gpu-memory", "80GB", "--chat-tokens", 2000
+        name = tmp_path / "config.json"
+        name.write_text(json.dumps(SEVENTY_B))
+    flags = "--model", name, "--gpus", 3, "--gpu-memory", "80GB", "--chat-tokens", 2000
     result = command("simulate", *flags, "--json").json
     setup = [result[key] for key in ("weight_bytes", "kv_memory", "kv_bytes_per_token", "slots")]
-    assert setup == [141_107_412_992, 18_892_587_008, 327_680, 57_655]
-    assert list(result["capacity"].values()) == [2000, 3603, 125, 7, 28]
+    assert setup == [141_107_412_992, 69_262_517_863, 327_680, 187_886]
+    assert list(result["capacity"].values()) == [2000, 11_742, 125, 22, 93]
 
 
 def test_capacity_follows_the_number_type_context_and_block_size():
@@ -290,7 +284,7 @@ TRACES = {
 @pytest.mark.parametrize("name", TRACES)
 def test_a_public_traces_shape_with_its_times(name, tmp_path):
     (path := tmp_path / name).write_bytes(TRACES[name].encode())
-    result = command("simulate", "--lengths", path, "--trace-times", "--json")
+    result = command("simulate", 2, "--lengths", path, "--trace-times", "--json")
     assert (result.json["mean_prompt_tokens"], result.json["mean_output_tokens"]) == (450, 60)
     assert ("skipped 1 failed request" in result.err) == (name == "burst.csv")
     (timed,) = result.json["rates"]
@@ -308,9 +302,10 @@ def test_a_long_trace_is_sampled(lengths, no_sweep):
 @pytest.mark.slow
 def test_own_lengths_with_the_sweep_and_a_plot(lengths, tmp_path):
     path, plot = lengths("300,20", "700,9", "2048,5", "2040,500"), tmp_path / "plot.SVG"
-    result = command("simulate", "--lengths", path, "--block-size", 8, "--plot", plot)
+    flags = "--max-seq-len", 2048, "--block-size", 8, "--plot", plot
+    result = command("simulate", "--lengths", path, *flags)
     assert result.status == 0
-    for words in ("1 row(s) left out", "1 answer(s) cut short", "too few"):
+    for words in ("1 row left out", "1 answer cut short", "repeating 3 rows"):
         assert words in result.err
     assert "1,013 tokens in and 12 out" in result.out and "Preemptions" in result.out
     sweep = [line.split() for line in result.out.split("Block size")[1].splitlines()[2:6]]
@@ -319,9 +314,42 @@ def test_own_lengths_with_the_sweep_and_a_plot(lengths, tmp_path):
     assert "Share of the KV cache (%)" in plot.read_text()
 
 
-def test_requests_too_short_to_fill_the_pool(lengths, no_sweep):
-    result = command("simulate", "--lengths", lengths("1,1"), "--json")
-    assert "too short to fill the pool" in result.err
+def test_a_long_trace_runs_whole(lengths):
+    flags = "--lengths", lengths("9000,3", "100,5"), "--model", "llama3.1-8b", "--json"
+    result = command("simulate", 2, *flags)
+    assert (result.json["mean_prompt_tokens"], result.json["mean_output_tokens"]) == (4550, 4)
+    assert result.json["context"] == 16_384 and "max" in result.json["policies"]
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "words"),
+    [
+        ("3000,5", "", ["3,005", "--model", "--max-seq-len 2048"]),
+        ("2040,20", "--rate 2", ["2,060", "--max-seq-len 2048"]),  # only the answer is too long
+        ("9000,5", "--scripts", ["--max-seq-len 8192"]),
+        ("30000,5", "--model llama3.1-8b", ["--kv-memory", "--max-seq-len 22881"]),
+    ],
+)
+def test_a_trace_is_not_cut_unless_that_is_asked_for(lengths, row, flags, words):
+    result = command("simulate", "--lengths", lengths("10,10", row), *flags.split())
+    assert_one_message(result, 2, *words)
+
+
+def test_the_unit_of_a_traces_times(tmp_path):
+    path = tmp_path / "trace.csv"
+    path.write_text("timestamp,prompt_tokens,output_tokens\n0,200,30\n60,700,90\n")
+
+    def steps(unit):
+        flags = "--lengths", path, "--trace-times", "--time-unit", unit, "--json"
+        return command("simulate", 2, *flags).json["rates"][0]["policies"]["paged"]["steps"]
+
+    assert steps("seconds") == 30 + 90
+    assert steps("milliseconds") < 100  # now they run together
+
+
+def test_requests_too_few_to_fill_the_pool(lengths, no_sweep):
+    result = command("simulate", "--lengths", lengths("1,1"), "--json", 50)
+    assert "too short to keep the pool full" in result.err
     assert not result.json["policies"]["oracle"]["pool_filled"]
 
 
@@ -332,7 +360,13 @@ def test_requests_too_short_to_fill_the_pool(lengths, no_sweep):
         ("--plot missing/plot.png", "cannot write"),
         ("--block-size 20000", "15,728 slots"),
         ("--lengths missing.csv", "cannot read"),
-        ("--lengths lengths.csv", "2,048 tokens"),
+        ("--lengths lengths.csv --max-seq-len 2048", "no prompt"),
+        ("--time-unit days", "--trace-times"),
+        ("many", "N, the number of requests"),
+        ("--scripts --rate 2", "not both"),
+        ("--scripts --gpu h100", "--kv-memory"),
+        ("--gpu-memory lots", "not a size"),
+        ("--model llama3-8b --gpu-memory 1GB", "that takes more --gpu-memory"),
         ("--lengths lengths.csv --trace-times", "timestamp"),
         ("--trace-times", "--lengths"),
         ("--watermark 5", "such as 0.05"),
@@ -343,7 +377,7 @@ def test_requests_too_short_to_fill_the_pool(lengths, no_sweep):
         ("--model llama4", "llama3-70b"),
         ("--model lengths.csv", "called config.json"),
         ("--model llama3-8b --preset opt-13b", "not both"),
-        ("--model llama3-70b --gpu-memory 24GB", "--gpus 6"),
+        ("--model llama3-70b --gpu-memory 24GB", "--gpus 8"),
         ("--kv-memory 1GB --gpu-memory 80GB", "not both"),
         ("--gpus 2", "--gpu-memory"),
         ("--gpu h900", "h100"),

@@ -7,7 +7,7 @@ import torch
 from support import assert_one_message, command
 
 from paged_llama.model.checkpoint import parameters
-from paged_llama.tools.simulate.presets import BUILT_IN, find
+from paged_llama.tools.simulate.shapes import BUILT_IN, find
 
 SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 
@@ -109,10 +109,13 @@ def test_a_windowed_layer_holds_only_the_blocks_that_its_window_touches(simulate
     assert list(result["capacity"].values()) == [tokens, 12_715, blocks, reserved, 12_715 // blocks]
 
 
-def test_a_simulation_says_where_its_assumptions_fail(simulate):
-    windowed = simulate(PUBLIC["mistral-7b"] | {"sliding_window": 4096}, "10")
-    assert windowed.status == 0 and "ignores the sliding window" in windowed.err
-    assert "window" not in simulate(PUBLIC["qwen2.5-7b"], "10").err
+def test_a_simulation_refuses_what_it_would_get_wrong(simulate):
+    wide = PUBLIC["mistral-7b"] | {"sliding_window": 4096}
+    assert simulate(wide, "10 --json").json["context"] == 4096  # as in the scripts
+    assert_one_message(simulate(wide, "10 --max-seq-len 5000"), 2, "sliding window")
+    narrow = PUBLIC["mistral-7b"] | {"sliding_window": 128}
+    assert_one_message(simulate(narrow, "10"), 2, "--chat-tokens", "--max-seq-len 128")
+    assert simulate(PUBLIC["qwen2.5-7b"], "10 --json").json["context"] == 8192  # its window is off
     experts = simulate(PUBLIC["mixtral"], "10 --weight-memory 93GB")
     assert_one_message(experts, 2, "experts", "--chat-tokens")
 
@@ -125,7 +128,7 @@ def test_a_simulation_says_where_its_assumptions_fail(simulate):
         (PUBLIC["qwen3-8b"] | {"layer_types": ["linear_attention"] * 36}, "linear_attention"),
         (PUBLIC["deepseek-v3"] | {"index_head_dim": 128}, "index_head_dim"),
         (PUBLIC["mixtral"] | {"v_head_dim": 64}, "v_head_dim"),
-        ({"model_type": "other"}, "num_hidden_layers"),
+        ({"model_type": "other", "hidden_size": 64}, "num_hidden_layers"),
         (PUBLIC["gpt-oss"] | {"sliding_window": "wide"}, "window is 'wide'"),
     ],
 )
@@ -140,7 +143,7 @@ def test_weights_that_cannot_be_counted_are_measured_or_asked_for(simulate, tmp_
         (tmp_path / why).write_text('{"quantization": {"quant_algo": "FP8"}}')
     flags = "--gpu h100 --chat-tokens 2000 --json"
     assert_one_message(simulate(fields, flags), 2, "--weight-memory")
-    assert simulate(fields, f"{flags} --weight-memory 72.7GB").json["kv_memory"] == 7_300_000_000
+    assert simulate(fields, f"{flags} --weight-memory 70GB").json["weight_bytes"] == 70 * 10**9
 
     index = {"metadata": {"total_size": 1}, "weight_map": {"a": "1.st", "b": "2.st"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -169,24 +172,38 @@ def test_half_the_bytes_are_read_in_half_the_time(simulate):
         ("deepseek-v3", 8, 70_272 * 8),
     ],
 )
-def test_the_gpu_with_the_most_heads_binds(simulate, name, gpus, slot):
+def test_the_gpu_with_the_most_heads_is_full_first(simulate, name, gpus, slot):
     result = simulate(PUBLIC[name], f"--gpus {gpus} --kv-memory 90GB --chat-tokens 100 --json")
     assert result.json["slots"] == 90 * 10**9 // slot
 
 
 @pytest.mark.parametrize(
-    ("flags", "slots", "chats"),
+    ("flags", "vllms_slots"),
     [
-        ("llama3.1-405b --gpus 16 --gpu-memory 80GB", 453_688, 56),
-        ("Qwen/Qwen3-32B --gpus 2 --gpu h100", 360_396, 45),
-        ("qwen3-32b --gpus 2 --gpu h100 --gpu-memory-utilization 0.9", 299_361, 37),
-        ("llama3.1-70b --gpus 4 --gpu h100 --gpu-memory-utilization 0.9", 448_280, 56),
+        # From LMCache's FAQ.
+        ("Qwen/Qwen3-32B --gpus 2 --gpu h100", 275_760),
+        ("qwen3-32b --gpus 2 --gpu-memory 80GB", 275_760),
+        ("llama3.1-70b --gpus 4 --gpu h100", 420_208),
+        ("llama3.1-70b --gpus 4 --gpu-memory 80GB", 420_208),
+        # From public logs. The second leaves 54.93 GiB for the cache.
+        ("llama3-8b --gpu-memory 47.54GiB --gpu-memory-utilization 0.4", 1423 * 16),
+        ("llama3-8b --gpu a100-80gb", 54.93 * 2**30 / 131_072),
     ],
 )
-def test_chats_of_8000_tokens_with_no_download(monkeypatch, flags, slots, chats):
-    monkeypatch.setattr("paged_llama.model.hub.find_config", None)
+def test_the_slots_are_those_that_vllm_finds(monkeypatch, flags, vllms_slots):
+    monkeypatch.setattr("paged_llama.model.hub.find_config", None)  # nothing is downloaded
     result = command("simulate", "--model", *flags.split(), "--chat-tokens", 8000, "--json").json
-    assert (result["slots"], result["capacity"]["paged_requests"]) == (slots, chats)
+    assert result["slots"] == pytest.approx(vllms_slots, rel=0.03)
+
+
+def test_what_is_kept_back_follows_the_models_shape(simulate):
+    def kept_back(fields):
+        flags = "--gpu l40s --weight-memory 1GB --chat-tokens 100 --json"
+        return simulate(fields, flags).json["kept_back_bytes"]
+
+    assert kept_back(PUBLIC["gpt-oss"]) == 256 * 201_088 * 40  # in sampling
+    small_vocabulary = PUBLIC["llama-70b"] | {"vocab_size": 32_000}
+    assert kept_back(small_vocabulary) == 2048 * (3 * 28_672 + 4 * 8192) * 2  # in the MLP
 
 
 @pytest.mark.slow
@@ -204,4 +221,15 @@ def test_a_flag_overrides_the_card():
         return [result[key] for key in ("kv_memory", "bytes_per_second", "operations_per_second")]
 
     assert machine("--kv-memory 2GB --gpus 2") == [2e9, 2 * 3350e9, 2 * 989e12]
-    assert machine("--gpu-memory 9GB --weight-memory 7GB --peak 5") == [2e9, 3350e9, 5e12]
+    assert machine("--peak 5")[1:] == [3350e9, 5e12]
+    assert machine("--gpu-memory 40GB")[0] < machine("")[0] / 2
+
+
+def test_a_preset_is_timed_as_its_own_card():
+    def speeds(*flags):
+        result = command("simulate", 1, *flags, "--json").json
+        return result["bytes_per_second"], result["operations_per_second"]
+
+    assert speeds("--preset", "llama3-8b-24gb") == speeds("--model=llama3-8b", "--gpu=rtx4090")
+    assert speeds("--preset", "llama3-8b-24gb") == (1008e9, 165e12)
+    assert speeds() == (1555e9, 312e12)

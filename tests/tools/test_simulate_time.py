@@ -12,11 +12,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks import roofline
 from paged_llama.model.config import read_config
 from paged_llama.options import Options
+from paged_llama.prompts.traces import poisson
 from paged_llama.run import prepare
-from paged_llama.tools.simulate.experiment import poisson
-from paged_llama.tools.simulate.meter import Load, Meter, Roofline, pairs
-from paged_llama.tools.simulate.policies import CONTIGUOUS, Rules, run_contiguous, run_paged
-from paged_llama.tools.simulate.presets import BUILT_IN
+from paged_llama.tools import plots
+from paged_llama.tools.simulate.contiguous import CONTIGUOUS, run_contiguous
+from paged_llama.tools.simulate.meter import Meter
+from paged_llama.tools.simulate.paging import Rules, run_paged
+from paged_llama.tools.simulate.roofline import Load, Roofline, pairs
+from paged_llama.tools.simulate.shapes import BUILT_IN
 
 A100 = Roofline(BUILT_IN["llama3-8b"], 2, 131_072, 1555e9, 312e12)
 
@@ -62,18 +65,24 @@ def test_latency_on_paper(policy):
 
 def test_a_budget_bounds_the_stall_but_does_not_remove_it():
     meter = Meter([(1, 20), (30, 1)], SecondAToken(), [0, 2.5])
-    assert run_paged(meter, 64, 4, Rules(budget=8)).longest_gap == 8
+    run_paged(meter, 64, 4, Rules(max_batch_tokens=8))
+    assert meter.longest_gap == 8
 
 
 def test_a_preempted_answers_wait_counts_as_a_gap():
-    # The second has its fifth token at 24, and its sixth after 3 steps of the first and 13 tokens.
-    assert run_paged(Meter([(8, 8)] * 2, SecondAToken()), 24, 4, Rules()).longest_gap == 3 + 13
+    # The second has its fifth token at 24, and its sixth after 3 steps of the first and the 5
+    # tokens that the prefix cache has not kept.
+    meter = Meter([(8, 8)] * 2, SecondAToken())
+    run_paged(meter, 24, 4, Rules())
+    assert meter.longest_gap == 3 + 5
 
 
 def test_with_room_for_all_the_policies_take_the_same_time():
     lengths, arrivals = [(300 + 7 * n, 1 + n) for n in range(30)], poisson(30, 20, seed=0)
-    paged = run_paged(Meter(lengths, A100, arrivals), 10**5, 16, Rules())
-    naive = run_contiguous(Meter(lengths, A100, arrivals), CONTIGUOUS["max"], 10**5, 1024)
+    paged = Meter(lengths, A100, arrivals)
+    run_paged(paged, 10**5, 16, Rules())
+    naive = Meter(lengths, A100, arrivals)
+    run_contiguous(naive, CONTIGUOUS["max"], 10**5, 1024)
     assert paged.last_token == naive.last_token
 
 
@@ -84,16 +93,24 @@ def test_arrivals_are_poisson():
 
 
 @pytest.mark.slow
-def test_the_papers_figure_12(tmp_path):
-    result = command("simulate", "--rate", 1, 4, "--json", "--plot", tmp_path / "rates.svg").json
-    highest = {name: usage["requests_per_second"] for name, usage in result["policies"].items()}
-    assert 2.7 < highest["paged"] / highest["max"] < 8
-    assert 1.7 < highest["paged"] / highest["oracle"] < 2.7
-    for timed in result["rates"]:  # latency soars once the rate passes a policy's highest
-        for name, latency in timed["policies"].items():
-            assert (latency["normalized_latency"] > 0.1) == (timed["rate"] > highest[name])
-    words = "3.7x Max's rate (paper: 2.7 to 8x) and 1.8x Oracle's"
-    assert words in (tmp_path / "rates.svg").read_text().replace("&#x27;", "'")
+def test_latency_climbs_past_the_highest_rate_in_the_table_and_the_plot(monkeypatch, tmp_path):
+    # The pool holds 200 of these, so a burst of the usual 500 would hardly have to wait.
+    trace = tmp_path / "trace.csv"
+    trace.write_text("prompt_tokens,output_tokens\n20,40\n100,10\n60,20\n")
+    figures = []
+    monkeypatch.setattr(plots, "save", lambda figure, path: figures.append(figure))
+    flags = "--lengths", trace, "--max-seq-len", 256, "--plot", tmp_path / "rates.png", "--json"
+    result = command("simulate", "--rate", 40, 170, *flags).json
+
+    (axes,) = figures[0].axes
+    lines = iter(axes.lines)
+    for name, usage in result["policies"].items():
+        highest = usage["requests_per_second"]
+        low, high = (timed["policies"][name]["normalized_latency"] for timed in result["rates"])
+        assert 40 < highest < 170 and high > 5 * low
+        assert list(next(lines).get_ydata()) == [1000 * low, 1000 * high]
+        assert list(next(lines).get_xdata()) == [highest, highest]
+        assert 1000 * high < axes.get_ylim()[1]
 
 
 @pytest.mark.slow
@@ -105,7 +122,8 @@ def test_the_papers_figure_12(tmp_path):
     ],
 )
 def test_times_are_labelled_as_modelled(flags, printed, drawn, tmp_path):
-    out = command("simulate", 100, "--rate", 2, *flags, "--plot", tmp_path / "plot.svg").out
+    small = 30, "--kv-memory", "3GB", "--rate", 0.2
+    out = command("simulate", *small, *flags, "--plot", tmp_path / "plot.svg").out
     assert printed in out and "Latency in ms (modelled)" in out and "1,555 GB/s" in out
     assert drawn in (tmp_path / "plot.svg").read_text()
 

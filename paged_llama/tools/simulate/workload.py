@@ -2,6 +2,7 @@
 
 import math
 from itertools import cycle, islice
+from statistics import fmean
 
 from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
@@ -15,7 +16,9 @@ from paged_llama.tools.simulate.setup import Setup
 USUAL_REQUESTS = 2000  # as many as the shipped trace has
 RATE_REQUESTS = 500  # with --rate, as each rate is a run of its own
 MOST_REQUESTS = 20_000  # unless the user asks for more: a paged run of so many takes half a minute
-POOLFULS = 10  # a short trace repeats until it would fill the pool so many times
+# How many times over the requests would fill the pool. A short trace repeats to reach these.
+USUAL_POOLFULS = 10  # as far as USUAL_REQUESTS allow
+LEAST_POOLFULS = 4  # as far as MOST_REQUESTS allow
 SLOW_TOKENS = 3_000_000  # of answers: a paged run of more takes over ten seconds
 
 
@@ -74,17 +77,15 @@ def first_requests(rows: list[Arrival], count: int) -> Lengths:
 
 def choose_requests(rows: list[Arrival], settings: Settings, slots: int) -> Lengths:
     """N requests or, by default, enough of them for a queue to form."""
-    # A chat has about 400 tokens, so these fill the pool about four times.
-    enough = min(slots // 100, MOST_REQUESTS)
+    requests_per_pool = slots / fmean(row.prompt + row.answer for row in rows)
+    enough = min(math.ceil(LEAST_POOLFULS * requests_per_pool), MOST_REQUESTS)
     if settings.count:
         count = settings.count
     elif settings.rates:
         count = max(RATE_REQUESTS, enough)
     else:
-        trace_tokens = sum(row.prompt + row.answer for row in rows)
-        rounds_wanted = POOLFULS * slots / trace_tokens
-        rounds_allowed = max(USUAL_REQUESTS, enough) / len(rows)
-        count = len(rows) * math.ceil(min(rounds_wanted, rounds_allowed))
+        wanted = max(enough, min(USUAL_POOLFULS * requests_per_pool, USUAL_REQUESTS))
+        count = len(rows) * math.ceil(wanted / len(rows))  # every row runs equally often
     if count > len(rows):
         note(f"repeating {counted(len(rows), 'row')} to make {count:,} requests")
 
