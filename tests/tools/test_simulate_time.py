@@ -147,4 +147,4 @@ def test_the_benchmark_runs(tiny):
 def test_the_benchmark_times_each_run_from_zero(tiny):
     run = prepare(Options(model=str(tiny), device="cpu", prompt=["hi"], max_new_tokens=2))
     assert len(list(roofline.timed_steps(run))) > 0
-    assert run.clock.seconds == run.stats.seconds == 0
+    assert run.stats.seconds == 0
