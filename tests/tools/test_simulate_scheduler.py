@@ -40,6 +40,11 @@ class Greedy(paged.Scheduler):
     def chunk(self, seq, budget):
         return len(seq.tokens) + 1
 
+class Picky(paged.Scheduler):
+    def add(self, request):
+        if len(request.prompt) < 30:
+            super().add(request)
+
 class Paged(paged.Scheduler):
     pass
 """
@@ -145,6 +150,7 @@ def test_a_schedulers_name_is_in_the_table_and_the_plot(simulate, scheduler, fla
     ("names", "words"),
     [
         (["Greedy"], "Greedy breaks a rule"),
+        (["Picky"], "Picky did not answer every request"),
         (["Same", "Same"], "already called Same"),
         (["Paged"], "already called Paged"),
         (["Missing"], "no class Missing"),

@@ -128,8 +128,8 @@ def test_a_simulation_refuses_what_it_would_get_wrong(simulate):
         (PUBLIC["qwen3-8b"] | {"layer_types": ["linear_attention"] * 36}, "linear_attention"),
         (PUBLIC["deepseek-v3"] | {"index_head_dim": 128}, "index_head_dim"),
         (PUBLIC["mixtral"] | {"v_head_dim": 64}, "v_head_dim"),
-        ({"model_type": "other", "hidden_size": 64}, "num_hidden_layers"),
-        (PUBLIC["gpt-oss"] | {"sliding_window": "wide"}, "window is 'wide'"),
+        ({"model_type": "other"}, "lacks 'hidden_size'"),
+        (PUBLIC["gpt-oss"] | {"head_dim": "wide"}, "head_dim is 'wide'"),
     ],
 )
 def test_what_cannot_be_sized_is_refused_by_name(simulate, fields, name):

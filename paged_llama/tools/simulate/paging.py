@@ -15,6 +15,7 @@ from torch import Tensor
 from paged_llama import paged
 from paged_llama.api.rules import checked
 from paged_llama.base import limits
+from paged_llama.base.errors import BadInput
 from paged_llama.base.terminal import note_once
 from paged_llama.request import Request
 from paged_llama.stats import Stats
@@ -93,6 +94,7 @@ class PagedRun:
         self.slots = slots
         self.blocks = UnsharedPool(num_blocks, block_size, rules.prefix_cache)
         self.scheduler = self.make_scheduler()
+        self.tokens_produced = 0
         mean_prompt = fmean(prompt for prompt, _ in meter.lengths)
         self.most_queued = math.ceil(MOST_QUEUED_TOKENS / mean_prompt)
 
@@ -110,6 +112,12 @@ class PagedRun:
             self.queue_arrivals()
             for _ in decode(self.scheduler, self.compute):
                 self.queue_arrivals()
+
+        if self.tokens_produced != sum(answer for _, answer in self.meter.lengths):
+            raise BadInput(
+                f"{type(self.scheduler).__name__} did not answer every request in full, so its "
+                "figures cannot be compared with the other policies'"
+            )
 
     def queue_arrivals(self) -> None:
         meter = self.meter
@@ -130,6 +138,7 @@ class PagedRun:
         load = load_of(work)
         seconds = self.meter.advance(load)
         produced = self.time_new_tokens(work)
+        self.tokens_produced += produced
         self.record(load.new_tokens, produced, seconds)
         return torch.zeros(len(work), 1)
 
