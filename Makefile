@@ -35,7 +35,7 @@ pins:
 # Do the pins have wheels for every supported Python and system?
 platforms:
 	@for system in x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin windows; do \
-		for python in 3.10 3.11 3.12 3.13 3.14; do \
+		for python in 3.10 3.11 3.12 3.13 3.14 3.15; do \
 			MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --quiet requirements-dev.txt \
 				--only-binary :all: --python-platform $$system --python-version $$python \
 				> /dev/null || exit 1; \

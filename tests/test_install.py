@@ -15,12 +15,13 @@ from support import ROOT, process
 
 import demo
 
-PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14"]
+PYTHONS = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 SYSTEMS = [("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64"), ("win32", "AMD64")]
 PROJECT = ProjectMetadata(str(ROOT), None).config["project"]
 RANGES = [
     Requirement(line)
-    for line in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["serve"]
+    for lines in [PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()]
+    for line in lines
 ]
 
 
@@ -94,12 +95,12 @@ def test_the_wheel_runs_outside_the_checkout(tiny, installed, tmp_path):
 @pytest.mark.parametrize(
     ("python", "macos", "machine", "message"),
     [
-        ((3, 9), "14.1", "arm64", "needs Python 3.10 to 3.14"),
-        ((3, 15), "", "AMD64", "needs Python 3.10 to 3.14"),
+        ((3, 9), "14.1", "arm64", "needs Python 3.10 to 3.15"),
+        ((3, 16), "", "AMD64", "needs Python 3.10 to 3.15"),
         ((3, 12), "13.6", "arm64", "needs macOS 14"),
         ((3, 12), "15.0", "x86_64", "Apple silicon"),
         ((3, 10), "14.1", "arm64", "went on"),
-        ((3, 14), "", "AMD64", "went on"),
+        ((3, 15), "", "AMD64", "went on"),
     ],
 )
 def test_the_demo_names_an_unsupported_system(monkeypatch, python, macos, machine, message):

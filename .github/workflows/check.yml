@@ -17,7 +17,7 @@ jobs:
       matrix:
         include:
           - { os: ubuntu-latest, python: "3.10" }
-          - { os: ubuntu-latest, python: "3.14" }
+          - { os: ubuntu-latest, python: "3.15" }
           - { os: ubuntu-24.04-arm, python: "3.12" }
           - { os: macos-latest, python: "3.13" }
           - { os: windows-latest, python: "3.11" }
