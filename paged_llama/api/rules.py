@@ -43,18 +43,20 @@ def checked(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator
 
 
 def _checked_step(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Work:
-    was_running = list(scheduler.running)
+    lengths_before = {seq: len(seq.tokens) for seq in scheduler.running}
     num_sequences = len(scheduler.waiting) + len(scheduler.running)
 
     def check_and_compute(work: Work) -> Tensor:
-        _check_queues(scheduler, was_running, num_sequences)
+        _check_queues(scheduler, lengths_before, num_sequences)
         _check_work(scheduler, work)
         return compute(work)
 
     return next(paged.decode(scheduler, check_and_compute))
 
 
-def _check_queues(scheduler: Scheduler, was_running: list[Sequence], num_sequences: int) -> None:
+def _check_queues(
+    scheduler: Scheduler, lengths_before: dict[Sequence, int], num_sequences: int
+) -> None:
     """Compare the queues with what they were before `schedule`."""
     running = set(scheduler.running)
     assert len(scheduler.waiting) + len(scheduler.running) == num_sequences, (
@@ -65,7 +67,8 @@ def _check_queues(scheduler: Scheduler, was_running: list[Sequence], num_sequenc
         assert seq.status is Status.RUNNING and seq.block_table, (
             "a sequence in `running` must have blocks and the status RUNNING, as `admit` gives it"
         )
-    for seq in was_running:
+    for seq, length in lengths_before.items():
+        assert len(seq.tokens) == length, "`schedule` may not change a sequence's tokens"
         assert seq in running or not seq.block_table, (
             "a sequence that leaves `running` must give its blocks back, as in `preempt`"
         )

@@ -78,6 +78,13 @@ class NeverAllocates(paged.Scheduler):
         return [(self.running[0], 1)]
 
 
+class AddsAToken(paged.Scheduler):
+    def schedule(self):
+        for seq in self.running:
+            seq.tokens.append(0)
+        return super().schedule()
+
+
 def answer(scheduler_cls):
     scheduler = scheduler_cls(paged.BlockManager(7, 4), 12, 2)
     requests = [Request(tokens(7, seed), 12) for seed in range(4)]
@@ -106,6 +113,7 @@ def test_the_scripts_scheduler_keeps_every_rule():
         (IgnoresTheBudget, "max_batch_tokens"),
         (ComputesNothing, "at least one token"),
         (PreemptsAfterListing, "must stay in `running`"),
+        (AddsAToken, "may not change"),
         (NeverAllocates, "must have blocks for"),
     ],
 )
