@@ -83,13 +83,10 @@ def allocate(run: Run, rows: int) -> Tensor:
     """The keys and the values, with a whole row for each request in each layer."""
     config = run.config
     needed = rows * run.max_seq_len * run.kv_bytes_per_token
-    if needed > run.kv_memory and not run.kv_memory_is_estimate:
+    if needed > run.kv_memory:
         raise run.no_room_for(rows)
     shape = (2, config.layers, rows, run.max_seq_len, config.kv_heads, config.head_dim)
-    try:
-        return torch.empty(shape, dtype=run.dtype, device=run.device)
-    except torch.OutOfMemoryError as error:
-        raise run.no_room_for(rows) from error
+    return torch.empty(shape, dtype=run.dtype, device=run.device)
 
 
 def torch_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
@@ -124,7 +121,9 @@ def compute(run: Run, slab: Tensor, work: Work, cached: list[int]) -> Tensor:
     slots = (rows.repeat_interleave(count).long(), positions)
     # --attention torch or flash runs a function above. The default is a kernel that
     # does the same: kernels/cpu/attention.py on a CPU, and flash-attn's on a GPU.
-    attention = kernels.slab_attention(run.attention, torch_attention, flash_attention)
+    attention = kernels.slab_attention(
+        run.attention, torch_attention, flash_attention, rows, lengths, count
+    )
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Write all the new keys and values. Then each query reads its row's."""
@@ -133,7 +132,7 @@ def compute(run: Run, slab: Tensor, work: Work, cached: list[int]) -> Tensor:
         keys[slots] = k
         values[slots] = v
         queries_by_row = q.unflatten(0, ids.shape)
-        return attention(queries_by_row, keys, values, rows, lengths).view_as(q)
+        return attention(queries_by_row, keys, values).view_as(q)
 
     return forward(run.model, ids.flatten(), positions, last, attend)
 

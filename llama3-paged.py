@@ -232,10 +232,8 @@ class KVCache:
         config = run.config
         pool_shape = (run.num_blocks, run.block_size, config.kv_heads, config.head_dim)
         shape = (config.layers, *pool_shape)
-        # Like torch.empty(shape), but stored with the axes in the kernel's own order.
-        empty = partial(torch.empty_permuted, shape, dtype=run.dtype, device=run.device)
-        self.keys = empty(run.kernel.key_order)
-        self.values = empty(run.kernel.value_order)
+        # Each is like torch.empty(shape), but stored with its axes in the kernel's order.
+        self.keys, self.values = run.kernel.empty_pools(shape, run.dtype, run.device)
         # --attention torch or flash runs a function above. The default is a kernel that
         # does the same: kernels/cpu/attention.py on a CPU, and flash-attn's on a GPU.
         self.attention = kernels.paged_attention(run.attention, torch_attention, flash_attention)

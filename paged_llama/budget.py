@@ -44,12 +44,16 @@ class MemoryNeeds:
     could_quantize: bool = False  # whether --quantization would shrink the weights
 
 
-def activation_bytes(config: Config, device: torch.device, step_tokens: int) -> int:
+def activation_bytes(
+    config: Config, device: torch.device, dtype: torch.dtype, step_tokens: int
+) -> int:
     """The memory to keep free for a step. A GPU cannot swap, so there it has room to spare."""
     if device.type == "cpu":
         return HEADROOM
-    numbers_per_token = 4 * config.hidden + 4 * config.dim + config.vocab
-    return HEADROOM + step_tokens * numbers_per_token * torch.float32.itemsize
+    in_a_layer = (4 * config.hidden + 4 * config.dim) * torch.float32.itemsize
+    logits = config.vocab * dtype.itemsize
+    # A layer's activations are freed before the logits are computed, so only the larger counts.
+    return HEADROOM + step_tokens * max(in_a_layer, logits)
 
 
 def slots_needed(requests: list[Request], block_size: int) -> int:

@@ -1,6 +1,5 @@
 """From the options to a `Run`: everything that a script needs to answer its requests."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -75,15 +74,6 @@ class Run:
     def num_blocks(self) -> int:
         block_bytes = self.block_size * self.kv_bytes_per_token
         return min(self.kv_memory // block_bytes, self.max_blocks)
-
-    @property
-    def kv_memory_is_estimate(self) -> bool:
-        """On a GPU with no budget given, only an allocation shows what really fits.
-
-        Not on Windows, whose driver never refuses one: it spills into RAM instead.
-        """
-        budget_given = self.options.kv_memory or self.options.num_blocks
-        return self.device.type == "cuda" and sys.platform != "win32" and not budget_given
 
     def maybe_compile(self, forward: Forward) -> Forward:
         """`forward` itself, unless --compile asks for torch.compile's version of it."""
@@ -238,7 +228,7 @@ def _memory_needs(
     return MemoryNeeds(
         device=device,
         weight_bytes=weight_bytes(shard, device, dtype, options.quantization),
-        activation_bytes=budget.activation_bytes(config, device, options.max_batch_tokens),
+        activation_bytes=budget.activation_bytes(config, device, dtype, options.max_batch_tokens),
         kv_bytes_asked=kv_bytes_asked,
         workers=footprint.workers_on_device,
         gpu_memory_utilization=options.gpu_memory_utilization,

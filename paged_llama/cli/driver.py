@@ -98,17 +98,9 @@ def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
 
 
 def _start(run: Run, generate: Generate) -> Iterator[object]:
-    """Allocate the cache and load the weights.
-
-    The cache comes first, so that one over its budget is refused without a wait. On a GPU with no
-    budget it comes second, as it is to get what the weights leave.
-    """
-    if run.kv_memory_is_estimate:
-        _warm_up(run)
-        steps = iter(generate(run))
-    else:
-        steps = iter(generate(run))
-        _warm_up(run)
+    """Allocate the cache before loading the weights, so that one too large is refused at once."""
+    steps = iter(generate(run))
+    _warm_up(run)
     signals.unwind()
     return steps
 

@@ -1,6 +1,7 @@
 """A run's results, as the printout and as JSON. docs/reference.md explains each line and field."""
 
 import json
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from paged_llama.base.terminal import printable, shorten
 from paged_llama.base.units import counted, format_size
 from paged_llama.cli import signals
 from paged_llama.cli.output import deliver
+from paged_llama.kernels.backends import DEFAULT_BLOCK_SIZE
 from paged_llama.request import Output, Request
 from paged_llama.run import Run
 
@@ -80,6 +82,8 @@ def summary(run: Run) -> list[str]:
         lines.append(_sharing_line(run))
     lines += run.stats.remarks
     lines.append(_fragmentation_line(run))
+    if run.blocks and run.kernel.block_multiple > DEFAULT_BLOCK_SIZE and output_tokens(run):
+        lines.append(_large_blocks_line(run))
     return lines
 
 
@@ -135,6 +139,24 @@ def _fragmentation_line(run: Run) -> str:
         gpu_memory = torch.cuda.get_device_properties(run.device).total_memory
         line += f", {wasted / gpu_memory:.2%} of the GPU"
     return line
+
+
+def _large_blocks_line(run: Run) -> str:
+    """On a GPU the waste is far above the usual few percent, and the reader should know why."""
+    small = DEFAULT_BLOCK_SIZE
+    held = 0
+    empty = 0
+    for request in run.requests:
+        for output in _outputs(request):
+            start = len(request.prompt)
+            for length in range(start, start + len(output.token_ids)):  # one for each step
+                slots = math.ceil(length / small) * small
+                held += slots
+                empty += slots - length
+    return (
+        f"That is with blocks of {run.block_size:,}, as flash-attn takes none under "
+        f"{run.kernel.block_multiple}. With --block-size {small} it is about {empty / held:.0%}."
+    )
 
 
 # ---- JSON --------------------------------------------------------------------------------------

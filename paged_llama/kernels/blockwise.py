@@ -18,26 +18,35 @@ from torch import Tensor
 
 def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, table: list[int], length: int) -> Tensor:
     """q is (N, H, D): the last N of a sequence's `length` tokens. A pool is (blocks, B, G, D)."""
-    (new, heads, dim), (_, block_size, kv_heads, _) = q.shape, k_pool.shape
+    new, heads, dim = q.shape
+    _, block_size, kv_heads, _ = k_pool.shape
+    group = heads // kv_heads  # this many query heads share a key/value head
     q_positions = torch.arange(length - new, length, device=q.device)
     top = torch.full((new, heads, 1), -math.inf, device=q.device)  # the largest score so far
     total = torch.zeros(new, heads, 1, device=q.device)  # the sum of exp(score - top)
     mixed = torch.zeros(new, heads, dim, device=q.device)  # the sum of exp(score - top) * value
+
     for start in range(0, length, block_size):
         # 1. Find the block. Leave out its empty slots: they may hold NaN, and 0 * NaN is NaN.
-        block, filled = table[start // block_size], min(block_size, length - start)
-        k, v = k_pool[block, :filled].float(), v_pool[block, :filled].float()  # (filled, G, D)
-        k, v = (x.repeat_interleave(heads // kv_heads, dim=1) for x in (k, v))  # (filled, H, D)
+        block = table[start // block_size]
+        filled = min(block_size, length - start)
+        k = k_pool[block, :filled].float().repeat_interleave(group, dim=1)  # (filled, H, D)
+        v = v_pool[block, :filled].float().repeat_interleave(group, dim=1)
+
         # 2. Score it. No token sees those that come after it.
-        scores = torch.einsum("nhd,bhd->nhb", q.float(), k) / math.sqrt(dim)
+        scores = torch.einsum("nhd,bhd->nhb", q.float(), k) / math.sqrt(dim)  # (N, H, filled)
         k_positions = torch.arange(start, start + filled, device=q.device)
         scores = scores.masked_fill(k_positions > q_positions[:, None, None], -math.inf)
-        # 3. Move the sums to the new maximum, which is finite as every query sees key 0.
+
+        # 3. Rescale both sums to the new maximum, and add this block's terms. The maximum is
+        # finite from the first block on, as every query sees key 0.
         new_top = torch.maximum(top, scores.amax(-1, keepdim=True))
-        weights, shrink = torch.exp(scores - new_top), torch.exp(top - new_top)
+        shrink = torch.exp(top - new_top)
+        weights = torch.exp(scores - new_top)
         total = total * shrink + weights.sum(-1, keepdim=True)
         mixed = mixed * shrink + torch.einsum("nhb,bhd->nhd", weights, v)
         top = new_top
+
     return (mixed / total).to(q.dtype)
 
 
@@ -45,5 +54,9 @@ def attention(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, tables: Tensor, q_starts: Tensor, k_starts: Tensor
 ) -> Tensor:
     """A step's sequences, one by one. Their new tokens lie end to end in q."""
-    each = zip(q.split(q_starts.diff().tolist()), tables.tolist(), k_starts.diff(), strict=True)
-    return torch.cat([attend(new, k_pool, v_pool, table, int(n)) for new, table, n in each])
+    q_lens = q_starts.diff().tolist()
+    k_lens = k_starts.diff().tolist()
+    out = []
+    for queries, table, length in zip(q.split(q_lens), tables.tolist(), k_lens, strict=True):
+        out.append(attend(queries, k_pool, v_pool, table, length))
+    return torch.cat(out)

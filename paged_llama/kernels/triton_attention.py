@@ -11,6 +11,9 @@ alike, in one launch, and the scores never leave the chip. It differs in two mor
       row      0 1 2 3 4 5 6 7 8 9 ...
       token    0 0 0 0 1 1 1 1 2 2
       head     0 1 2 3 0 1 2 3 0 1
+
+These rows are cut into tiles of ROWS. The launch has a program for each tile and key head.
+Read `attention` first, at the end of the file.
 """
 
 import torch
@@ -20,13 +23,14 @@ from torch import Tensor
 
 ROWS = 16  # the fewest that a tensor core multiplies; a decoding sequence fills only a few
 TILE_BYTES = 16_384  # a tile of keys and one of values must fit in any GPU's shared memory
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # TRITON_INTERPRET=1, for the tests
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if INTERPRETED:  # which multiplies bfloat16's bits as if they were integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
+    if INTERPRETED:  # the interpreter multiplies bfloat16's bits as if they were integers
+        a = a.to(tl.float32)
+        b = b.to(tl.float32)
     return tl.dot(a, b, input_precision="ieee")  # the default, TF32, drops 13 of float32's bits
 
 
@@ -34,12 +38,36 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _first_tile(
     cu_seqlens_q: tl.tensor, seq: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
-    """Where a sequence's tiles of queries begin. Each has one to spare, for its remainder."""
-    return tl.load(cu_seqlens_q + seq) * GROUP // ROWS + seq
+    """The number of a sequence's first tile.
+
+    No tile serves two sequences. So each sequence before this one adds a spare tile, for the rows
+    that may be left over at its end.
+    """
+    rows_before = tl.load(cu_seqlens_q + seq) * GROUP
+    return rows_before // ROWS + seq
 
 
-# Triton compiles anew when an integer becomes 1 or a multiple of 16, or a pointer's alignment
-# changes. That pays for the pools, which stay put, but not for what differs between steps.
+@triton.jit  # type: ignore[untyped-decorator]
+def _find_sequence(
+    cu_seqlens_q: tl.tensor,
+    num_seqs: tl.tensor,
+    tile: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """The sequence that owns a tile, by binary search. The host would have to wait to tell us."""
+    low = tl.zeros_like(num_seqs)
+    high = num_seqs
+    while high - low > 1:
+        middle = (low + high) // 2
+        starts_in_time = _first_tile(cu_seqlens_q, middle, GROUP, ROWS) <= tile
+        low = tl.where(starts_in_time, middle, low)
+        high = tl.where(starts_in_time, high, middle)
+    return low
+
+
+# Triton compiles a kernel anew when an integer argument becomes 1 or a multiple of 16, or when a
+# pointer's alignment changes. That is switched off for the arguments that differ between steps.
 @triton.jit(  # type: ignore[untyped-decorator]
     do_not_specialize=["num_seqs", "table_width", "block_size"],
     do_not_specialize_on_alignment=["tables", "cu_seqlens_q", "cu_seqlens_k"],
@@ -62,16 +90,14 @@ def _attend(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,  # DIM, rounded up to a size that Triton's tensors can have
     ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    KEYS: tl.constexpr,  # how many keys one turn of the loop takes
 ) -> None:
-    tile, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    # Offsets are computed in 64 bits, as a pool can hold more than 2**31 numbers.
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1).to(tl.int64)
 
-    # Whose tile is this? Searching here saves the host from waiting to read the lengths.
-    seq, after = tl.zeros_like(num_seqs), num_seqs
-    while after - seq > 1:
-        middle = (seq + after) // 2
-        reached = _first_tile(cu_seqlens_q, middle, GROUP, ROWS) <= tile
-        seq, after = tl.where(reached, middle, seq), tl.where(reached, after, middle)
+    # 1. Find this tile's sequence.
+    seq = _find_sequence(cu_seqlens_q, num_seqs, tile, GROUP, ROWS)
     q_start = tl.load(cu_seqlens_q + seq)
     q_len = tl.load(cu_seqlens_q + seq + 1) - q_start
     k_len = tl.load(cu_seqlens_k + seq + 1) - tl.load(cu_seqlens_k + seq)
@@ -79,42 +105,57 @@ def _attend(
     if first_row >= q_len * GROUP:
         return  # a spare tile that was not needed
 
-    row, d = first_row + tl.arange(0, ROWS), tl.arange(0, WIDTH).to(tl.int64)
-    token, head = row // GROUP, kv_head * GROUP + row % GROUP
-    q_at = (((q_start + token).to(tl.int64) * HEADS + head) * DIM)[:, None] + d[None, :]
-    q_real = (token < q_len)[:, None] & (d < DIM)[None, :]
-    queries = tl.load(q + q_at, mask=q_real, other=0.0)  # (ROWS, WIDTH)
-    position = k_len - q_len + token  # the queries are the sequence's last tokens
-    end = tl.minimum(tl.max(position) + 1, k_len)  # no row of this tile looks further
+    # 2. Load its queries. The rows after the last token and the columns after DIM are padding.
+    row = first_row + tl.arange(0, ROWS)
+    column = tl.arange(0, WIDTH).to(tl.int64)
+    token = row // GROUP
+    head = kv_head * GROUP + row % GROUP
+    row_offsets = ((q_start + token).to(tl.int64) * HEADS + head) * DIM
+    q_offsets = row_offsets[:, None] + column[None, :]
+    q_mask = (token < q_len)[:, None] & (column < DIM)[None, :]
+    queries = tl.load(q + q_offsets, mask=q_mask, other=0.0)  # (ROWS, WIDTH)
+    q_position = k_len - q_len + token  # the queries are the sequence's last tokens
+    end = tl.minimum(tl.max(q_position) + 1, k_len)  # no row of this tile sees a later key
 
+    # 3. Go through the keys, with the running sums of blockwise.py.
     table = tables + seq.to(tl.int64) * table_width
-    k_head = k_pool + kv_head * k_strides[2] + d[None, :] * k_strides[3]
-    v_head = v_pool + kv_head * v_strides[2] + d[None, :] * v_strides[3]
+    k_head = k_pool + kv_head * k_strides[2] + column[None, :] * k_strides[3]
+    v_head = v_pool + kv_head * v_strides[2] + column[None, :] * v_strides[3]
     top = tl.full([ROWS], float("-inf"), tl.float32)  # the largest score so far
     total = tl.zeros([ROWS], tl.float32)  # the sum of exp(score - top)
     mixed = tl.zeros([ROWS, WIDTH], tl.float32)  # the sum of exp(score - top) * value
     start = 0
     while start < end:  # not `for`, which Triton 3.6 cannot interpret under NumPy 2.4
-        key = start + tl.arange(0, KEYS)
-        # Address translation, in 64 bits: a pool can hold more than 2**31 numbers.
-        block = tl.load(table + key // block_size, mask=key < end, other=0).to(tl.int64)
-        slot = (key % block_size).to(tl.int64)
+        # Translate each key's position to its slot, as the paged script's `translate` does.
+        k_position = start + tl.arange(0, KEYS)
+        in_range = k_position < end
+        block = tl.load(table + k_position // block_size, mask=in_range, other=0).to(tl.int64)
+        offset = (k_position % block_size).to(tl.int64)
+        k_offsets = block * k_strides[0] + offset * k_strides[1]
+        v_offsets = block * v_strides[0] + offset * v_strides[1]
+
         # Unwritten slots are never loaded. They may hold NaN, and 0 * NaN is NaN.
-        written = (key < end)[:, None] & (d < DIM)[None, :]
-        k_at = block * k_strides[0] + slot * k_strides[1]
-        v_at = block * v_strides[0] + slot * v_strides[1]
-        k = tl.load(k_head + k_at[:, None], mask=written, other=0.0)  # (KEYS, WIDTH)
-        v = tl.load(v_head + v_at[:, None], mask=written, other=0.0)
+        kv_mask = in_range[:, None] & (column < DIM)[None, :]
+        k = tl.load(k_head + k_offsets[:, None], mask=kv_mask, other=0.0)  # (KEYS, WIDTH)
+        v = tl.load(v_head + v_offsets[:, None], mask=kv_mask, other=0.0)
 
         scores = _dot(queries, tl.trans(k)) * DIM**-0.5  # (ROWS, KEYS)
-        scores = tl.where(key[None, :] <= position[:, None], scores, float("-inf"))
+        scores = tl.where(k_position[None, :] <= q_position[:, None], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))  # finite, as every query sees key 0
-        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        weights = tl.exp(scores - new_top[:, None])
+        shrink = tl.exp(top - new_top)
         total = total * shrink + tl.sum(weights, 1)
         mixed = mixed * shrink[:, None] + _dot(weights.to(v.dtype), v)
         top = new_top
         start += KEYS
-    tl.store(out + q_at, (mixed / total[:, None]).to(queries.dtype), mask=q_real)
+
+    tl.store(out + q_offsets, (mixed / total[:, None]).to(queries.dtype), mask=q_mask)
+
+
+def _is_before_ampere() -> bool:
+    if INTERPRETED:
+        return False
+    return triton.runtime.driver.active.get_current_target().arch in (70, 75)
 
 
 def attention(
@@ -127,12 +168,22 @@ def attention(
     tokens, heads, dim = q.shape
     _, block_size, kv_heads, _ = k_pool.shape
     num_seqs, table_width = tables.shape
-    group, width = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-    # Triton uses no tensor cores before Ampere. There each thread must be given less to hold, or
-    # its registers spill to memory.
-    old = not INTERPRETED and triton.runtime.driver.active.get_current_target().arch in (70, 75)
+    group = heads // kv_heads
+    width = max(16, triton.next_power_of_2(dim))
+    num_tiles = tokens * group // ROWS + num_seqs  # with a spare one for each sequence
+
+    if _is_before_ampere():
+        # Triton uses no tensor cores there. Each thread must be given less to hold, or its
+        # registers spill to memory.
+        keys_per_turn = 16
+        num_warps = 8
+    else:
+        keys_that_fit = TILE_BYTES // (width * q.itemsize)
+        keys_per_turn = min(max(keys_that_fit, 16), 64)
+        num_warps = 4
+
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    _attend[tokens * group // ROWS + num_seqs, kv_heads](
+    _attend[num_tiles, kv_heads](
         out,
         q.contiguous(),
         k_pool,
@@ -150,7 +201,8 @@ def attention(
         DIM=dim,
         WIDTH=width,
         ROWS=ROWS,
-        KEYS=16 if old else min(max(TILE_BYTES // (width * q.itemsize), 16), 64),
-        num_warps=8 if old else 4,
+        KEYS=keys_per_turn,
+        num_warps=num_warps,
+        enable_fp_fusion=True,  # the default so far; Triton 3.9 warns unless it is stated
     )
     return out

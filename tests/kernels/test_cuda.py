@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import assert_one_message, command, pretend, save_tiny_llama, tokens
+from support import assert_one_message, command, flash_stand_in, pretend, save_tiny_llama, tokens
 from support.attention_cases import CASES, Case, assert_nearly_greedy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -19,10 +19,11 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.gpu import LLAMA_3_8B, TOY
 from paged_llama import LLM, naive, paged
 from paged_llama.base.errors import OutOfMemory
-from paged_llama.budget import left_for_cache
-from paged_llama.kernels import blockwise, choice
+from paged_llama.budget import MemoryNeeds, activation_bytes, left_for_cache
+from paged_llama.kernels import blockwise, choice, slab_attention
 from paged_llama.model.checkpoint import Checkpoint, parameters
 from paged_llama.model.hub import find_model
+from paged_llama.model.loader import ModelLoader
 from paged_llama.model.weights import build_model
 from paged_llama.options import Options
 from paged_llama.run import prepare
@@ -136,6 +137,26 @@ def test_the_scripts_through_varlen(inside_torch, decode, tiny, script, flags):
     assert_nearly_greedy(tiny, prompts, result, 0.06)
 
 
+@pytest.mark.parametrize("script", ["naive", "paged"])
+def test_decoding_takes_the_path_that_loads_each_key_once(inside_torch, decode, script):
+    flash_stand_in.calls.clear()
+    with pretend.gpu():
+        assert decode(script, [tokens(3)], 5, "--device", "cuda").status == 0
+    # The trial has two steps that only decode, and one that does not. The model has two layers.
+    assert flash_stand_in.calls["packed"] == 2 + 4 * 2
+    assert flash_stand_in.calls["unpacked"] == 1 + 1 * 2
+
+
+def test_plain_attention_over_the_slab_reads_its_lengths_from_the_host():
+    on_the_gpu = mock.Mock()
+    plain = mock.Mock()
+    attend = slab_attention("torch", plain, None, on_the_gpu, on_the_gpu, new=1)
+    for _ in range(3):
+        attend("q", "k", "v")
+    assert on_the_gpu.cpu.call_count == 2
+    plain.assert_called_with("q", "k", "v", on_the_gpu.cpu(), on_the_gpu.cpu())
+
+
 def test_auto_passes_over_a_flash_attn_built_for_other_gpus(flash, triton, capsys):
     with mock.patch.object(flash, "fwd_kvcache", side_effect=RuntimeError("no kernel image")):
         assert auto() == "triton"
@@ -162,7 +183,7 @@ def test_a_triton_that_cannot_compile_is_passed_over_unless_named(no_flash, trit
 def test_compiling_is_off_the_clock(decode, triton, monkeypatch, script):
     """The first call takes an hour, by the clock that the driver reads."""
     clock = SimpleNamespace(perf_counter=lambda: time.perf_counter() + 3600 * triton.called)
-    monkeypatch.setattr("paged_llama.stats.time", clock)
+    monkeypatch.setattr("paged_llama.cli.driver.time", clock)
     with pretend.gpu():
         result = decode(script, [tokens(3)], 2, "--device", "cuda", "--attention", "triton")
     assert triton.called and result.stats["generate_seconds"] < 3600
@@ -171,18 +192,18 @@ def test_compiling_is_off_the_clock(decode, triton, monkeypatch, script):
 # ---- Memory ------------------------------------------------------------------------------------
 
 
-def budget(memory, used=0, kv_memory=0, max_batch_tokens=1024):
+def budget(memory, used=0, kv_memory=None, max_batch_tokens=1024):
+    activations = activation_bytes(LLAMA_3_8B, CUDA, torch.bfloat16, max_batch_tokens)
     with pretend.gpu(memory) as gpu:
         gpu.take(used)
-        weights = 2 * parameters(LLAMA_3_8B)
-        return left_for_cache(LLAMA_3_8B, CUDA, weights, kv_memory, max_batch_tokens)
+        return left_for_cache(MemoryNeeds(CUDA, 2 * parameters(LLAMA_3_8B), activations, kv_memory))
 
 
 def test_llama_3_8b_gets_what_a_24_gb_gpu_has_left():
-    gpu, slab_row = 24 * 2**30, 2**30
-    assert budget(gpu, used=5 * 10**8) // slab_row == 7
+    gpu, slab_row = 24_217 * 2**20, 2**30
+    assert [budget(gpu, used=taken * 2**20) // slab_row for taken in (400, 900)] == [7, 7]
     assert budget(gpu) - budget(gpu, used=10**9) == 10**9
-    logits = 1024 * LLAMA_3_8B.vocab * 4
+    logits = 1024 * LLAMA_3_8B.vocab * 2
     assert budget(gpu) - budget(gpu, max_batch_tokens=2048) > logits
 
 
@@ -198,20 +219,28 @@ ROW = 1024 * 256  # bytes of the tiny Llama's slab for one request, in bfloat16
 ROWS = 2200  # that fit on a GPU with nothing else on it
 
 
-def test_with_no_budget_the_gpu_has_the_last_word(no_flash, triton, tiny):
-    with pretend.gpu(ROWS * ROW), mock.patch("paged_llama.naive.decode", return_value=[]):
-        refused = on_gpu("naive", tiny, ROWS + 1)
-        estimate = int(re.search(r"so (\d+) requests fit", refused.err)[1])
-        beyond_the_estimate = on_gpu("naive", tiny, estimate + 1)
-        bound = on_gpu("naive", tiny, 4, "--kv-memory", 3 * ROW)
-    assert_one_message(refused, 1, "out of memory", f"{ROWS + 1} x 1,024 tokens x 256 bytes")
-    assert 0 < estimate < ROWS and beyond_the_estimate.status == 0
-    assert_one_message(bound, 1, "3 requests fit")
+@pytest.mark.parametrize("flags", [[], ["--kv-memory", 3 * ROW]])
+def test_as_many_as_the_message_says_run_and_one_more_does_not(no_flash, triton, tiny, flags):
+    def run(count):
+        with pretend.gpu(ROWS * ROW), mock.patch("paged_llama.naive.decode", return_value=[]):
+            return on_gpu("naive", tiny, count, *flags)
+
+    refused = run(ROWS)
+    assert_one_message(refused, 1, "out of memory", f"{ROWS:,} x 1,024 tokens x 256 bytes")
+    fit = int(re.search(r"so (\d+) requests fit", refused.err)[1])
+    assert run(fit).status == 0
+    assert_one_message(run(fit + 1), 1, f"so {fit} requests fit")
 
 
-def test_a_slab_that_fits_only_without_the_weights_is_explained_too(no_flash, triton, tiny):
-    with pretend.gpu(ROWS * ROW + 50_000):  # the weights take 196 kB
-        assert_one_message(on_gpu("naive", tiny, ROWS), 1, "requests fit")
+def test_memory_that_another_program_takes_meanwhile_gets_one_line(no_flash, triton, tiny):
+    with pretend.gpu(ROWS * ROW) as gpu:
+
+        def allocate(run, rows, real=naive.allocate):
+            gpu.take(gpu.memory - gpu.used)
+            return real(run, rows)
+
+        with mock.patch("paged_llama.naive.allocate", allocate):
+            assert_one_message(on_gpu("naive", tiny, 4), 1, "smaller --kv-memory")
 
 
 def test_a_small_run_takes_no_more_than_it_can_use(no_flash, triton, tiny):
@@ -226,12 +255,6 @@ def test_a_budget_must_fit_in_what_is_free(no_flash, triton, tiny):
         gpu.take(10**9)
         with pytest.raises(OutOfMemory, match=r"KV cache 1\.50 GB, and 99\d\.\d\d MB is free"):
             LLM(tiny, kv_memory="1.5GB")
-
-
-def test_on_windows_the_estimate_binds(no_flash, triton, tiny):
-    """Its driver spills into the machine's memory, and so never refuses."""
-    with pretend.gpu(ROWS * ROW), mock.patch("paged_llama.run.sys", platform="win32"):
-        assert_one_message(on_gpu("naive", tiny, ROWS - 9), 1, "requests fit")
 
 
 def test_an_old_driver_is_named_with_its_cure(tiny, monkeypatch):
@@ -255,6 +278,14 @@ def test_the_printout_gives_the_share_of_the_gpu(no_flash, triton, tiny):
     last = result.out.splitlines()[-1]
     waste, share = re.fullmatch(r"Fragmented .*\((.*)%\).*, (.*)% of the GPU", last).groups()
     assert float(share) == pytest.approx(float(waste) * 4 / 10, abs=0.05)
+
+
+def test_the_printout_blames_flash_attns_blocks_and_says_what_16_give(inside_torch, triton, tiny):
+    with pretend.gpu():
+        large = on_gpu("paged", tiny, 1).out.splitlines()[-1]
+        small = on_gpu("paged", tiny, 1, "--block-size", 16).out.splitlines()[-1]
+    promised = re.search(r"blocks of 256, as flash-attn.*--block-size 16 .* (\d+)%", large)[1]
+    assert int(promised) == round(float(re.match(r"Fragmented .*\((.*)%\)", small)[1])) > 0
 
 
 # ---- Devices -----------------------------------------------------------------------------------
@@ -294,7 +325,8 @@ def test_a_forward_pass_stays_on_its_device(tiny, monkeypatch, script, attention
     settings = {"device": "cpu", "dtype": "float16", "attention": attention, "kv_memory": 10**6}
     run = prepare(Options(model=tiny, prompt=["Hello", "there"], **settings))
     reader = Checkpoint(find_model(tiny), run.config).reader
-    run = replace(run, device=META, load=partial(build_model, run.config, reader, META, run.dtype))
+    loader = ModelLoader(partial(build_model, run.config, reader, META, run.dtype))
+    run = replace(run, device=META, loader=loader)
     with OneDevice():
         if script == "naive":
             logits = naive.compute(run, naive.allocate(run, 3), {0: [1, 2], 2: [3, 4]}, [0, 0, 5])
@@ -394,12 +426,14 @@ def test_auto_finds_a_fast_kernel_on_a_gpu(tiny):
     assert re.search(r"\| cuda \| b?float16 \| (flash|varlen|triton) attention", result.out), (
         result.err
     )
-    assert result.out.endswith("% of the GPU\n")
+    assert "% of the GPU\n" in result.out
 
 
 @pytest.mark.cuda
-def test_a_gpu_refuses_a_slab_larger_than_itself(tmp_path):
+def test_the_largest_slab_that_is_said_to_fit_does(tmp_path):
     model = save_tiny_llama(tmp_path, max_position_embeddings=2**22)  # a row takes 1 GiB
     rows = torch.cuda.mem_get_info()[1] // 2**30 + 1
     result = on_gpu("naive", model, rows, "--max-seq-len", 2**22)
     assert_one_message(result, 1, "out of memory", "requests fit")
+    fit = re.search(r"so (\d+) requests fit", result.err)[1]
+    assert on_gpu("naive", model, fit, "--max-seq-len", 2**22).status == 0

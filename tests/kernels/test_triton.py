@@ -12,8 +12,6 @@ import torch
 from support import assert_one_message, command, greedy, pretend, tokens
 from support.attention_cases import CASES, SHORT, Case
 
-from paged_llama.options import SMALL_MODEL
-
 pytestmark = [
     pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed"),
     pytest.mark.slow,
@@ -68,10 +66,8 @@ def test_paged_script_matches_transformers_through_sharing_and_preemption(interp
     assert result.answers == [[greedy(tiny, prompt, 5)] for prompt in prompts]
 
 
-def test_real_model_matches_transformers(interpreted):
-    prompt = [504, 3575, 282, 4649]  # four tokens, so that one tile holds their queries
-    result = interpreted("paged", [prompt], 2, model=SMALL_MODEL)
-    assert result.answers == [[greedy(SMALL_MODEL, prompt, 2)]]
+def test_smollm2s_shape(interpret):
+    interpret(Case(SHORT, heads=9, kv_heads=3, dim=64).check, attention)
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
@@ -104,7 +100,7 @@ def test_odd_sizes_compile_in_float32_without_tf32():
 
 def test_the_trial_compiles_all_that_either_script_needs(decode, monkeypatch):
     """Batches of 17 down to 1, and tables of 1 to 17 blocks, cross each of Triton's thresholds."""
-    monkeypatch.setattr("paged_llama.kernels.choice.TOLERANCE", 99)  # nothing is computed
+    monkeypatch.setattr("paged_llama.kernels.trial.TOLERANCE", 99)  # nothing is computed
     pretend_flags = "--device", "cuda", "--kv-memory", "8MB"
     prompts, counts = [tokens(1, seed) for seed in range(17)], list(range(1, 18))
     with pretend.gpu(), pretend.triton_compiling_for(80) as kernels:
