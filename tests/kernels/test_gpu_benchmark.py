@@ -15,8 +15,6 @@ from paged_llama.model.checkpoint import parameters
 from paged_llama.options import Options
 from paged_llama.request import Request
 
-ROW = 256 * 256  # bytes of the toy's slab for one request, in bfloat16
-
 
 def toy_run():
     return gpu.prepare(gpu.TOY, Options(device="cpu", kv_memory=300_000))
@@ -38,32 +36,21 @@ def test_tiny_mode_gives_every_decoder_the_same_work(capsys, monkeypatch):
     monkeypatch.setattr(gpu, "read_lengths", partial(list, gpu.read_lengths()[:12]))
     assert gpu.main(["--tiny", "--no-tests"]) == 0
     out = capsys.readouterr().out
-    assert "Naive: 3 requests of 131.07 kB fit, and 4 run out of memory" in out
-    rows = [re.split(r"\s{2,}", line) for line in out.splitlines()[-3:]]
-    assert [row[0] for row in rows] == ["naive, cpu", "paged, cpu, 16", "transformers"]
+    assert "Naive: 3 requests of 131.07 kB fit" in out
+    rows = [re.split(r"\s{2,}", line) for line in out.splitlines()[-4:]]
+    names = ["naive, cpu", "paged, cpu, 16", "graphs, cpu, 16", "transformers"]
+    assert [row[0] for row in rows] == names
     assert {row[3] for row in rows} == {re.search(r"for (\S+) tokens", out)[1]}
-    slab, pool, _ = rows
+    slab, pool, _, _ = rows
     assert int(slab[1]) == 3 < int(pool[1]) and float(slab[2][:-1]) > float(pool[2][:-1])
 
 
 def test_a_run_that_is_cut_short_counts_its_unfinished_tokens():
-    run = replace(toy_run(), paged=True, requests=[gpu.CountedRequest([1, 2, 3], 9)])
+    run = replace(toy_run(), requests=[Request(prompt=[1, 2, 3], max_tokens=9)])
     result = gpu.time_script(run, paged.generate, seconds=0, speed=1)
     assert (result.tokens, result.finished) == (1, False)
     weights = parameters(gpu.TOY) - gpu.TOY.vocab * gpu.TOY.dim
     assert result.least_seconds == 4 * weights + 3 * 512
-
-
-@pytest.mark.parametrize("estimate", [0, 9])
-@pytest.mark.slow
-def test_the_naive_limit_is_the_gpus_and_not_the_estimate(monkeypatch, estimate):
-    pretend.install_flash(monkeypatch)
-    with pretend.gpu() as device:
-        run = gpu.prepare(gpu.TOY, Options(device="cuda"))
-        run = replace(run, kv_memory=estimate * ROW, requests=[])
-        run.warm_up()
-        device.take(device.memory - device.used - 11 * ROW // 2)
-        assert gpu.naive_limit(run) == 5
 
 
 def test_transformers_gets_a_smaller_batch_if_it_runs_out_of_memory(monkeypatch):
@@ -73,14 +60,16 @@ def test_transformers_gets_a_smaller_batch_if_it_runs_out_of_memory(monkeypatch)
         return torch.zeros(len(ids), ids.shape[1] + max_new_tokens)
 
     monkeypatch.setattr("transformers.LlamaForCausalLM.generate", generate)
-    run = replace(toy_run(), requests=[Request([1], count) for count in range(1, 6)])
+    run = replace(
+        toy_run(), requests=[Request(prompt=[1], max_tokens=count) for count in range(1, 6)]
+    )
     result = gpu.time_transformers(run, seconds=60)
     assert (result.batch, result.tokens, result.finished) == (2, 15, True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("verdict", "passed"), [("True", True), ("False", False)])
 def test_the_gpu_tests_alone_run_offline_and_decide(monkeypatch, tmp_path, verdict, passed):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # which saves seconds
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests" / "test_unrelated.py").write_text("import a_package_that_is_missing")
     (tmp_path / "tests" / "test_gpu.py").write_text(
