@@ -61,8 +61,8 @@ class Int8Cache(paged.KVCache):
     def attend(self, batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """As in the script: write all the new keys and values, and then read."""
         stored, scales = quantize(torch.stack([k, v]))
-        self.keys[layer][batch.slots] = stored[0]
-        self.values[layer][batch.slots] = stored[1]
+        self.keys[layer][batch.blocks, batch.offsets] = stored[0]
+        self.values[layer][batch.blocks, batch.offsets] = stored[1]
         self.scales[layer][:, batch.blocks, batch.offsets] = scales
         if self.run.kernel.reads_int8:
             return self.kernel_attention(batch, layer, q)

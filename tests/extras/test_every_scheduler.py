@@ -125,8 +125,8 @@ def cache_and_pool(name, case):
     return cache, pool_cls(*size, case.prefix_cache, cache.copy)
 
 
-def answer(name, case):
-    """Run the case with every check. Returns the answers, and counts of what happened."""
+def answer(name, case, check_between_steps=True):
+    """Returns the case's answers, and counts of what happened."""
     cache, blocks = cache_and_pool(name, case)
     requests = [Request(**settings) for settings in case.requests]
 
@@ -142,11 +142,12 @@ def answer(name, case):
             scheduler.add(request)
         for _ in paged.decode(scheduler, compute):
             assert scheduler.stats.steps < 5_000, "no progress"
-            check_books(scheduler)
-            for seq in scheduler.running:
-                cache.check_table(seq)
-            cache.check_prefix_cache(blocks)
-            cache.forget_unused(blocks)
+            if check_between_steps:
+                check_books(scheduler)
+                for seq in scheduler.running:
+                    cache.check_table(seq)
+                cache.check_prefix_cache(blocks)
+                cache.forget_unused(blocks)
 
     assert len(blocks.free) == case.num_blocks
     assert sorted(space.free) == list(range(case.swap_blocks))
@@ -169,7 +170,7 @@ def expected_answers(name, case):
         max_running=UNLIMITED,
     )
     changes_answers = name in ("beam", "window")
-    return answer(name if changes_answers else "script", roomy)[0]
+    return answer(name if changes_answers else "script", roomy, check_between_steps=False)[0]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,14 @@
+import re
+
 import pytest
 import torch
-from support import tokens
+from support import ROOT, command, tokens
 
 from paged_llama import paged
 from paged_llama.extras.policies import LongestPrefixFirst, ShortestFirst
+from paged_llama.options import SMALL_MODEL, Options
 from paged_llama.request import Request
+from paged_llama.run import prepare
 
 
 def steps(scheduler):
@@ -82,3 +86,38 @@ def test_a_step_costs_no_more_with_thousands_waiting(scheduler_cls, method, monk
     looked_at.clear()
     next(steps(scheduler))
     assert len(looked_at) <= 2 * 128  # for one that starts, and one that does not fit
+
+
+# ---- docs/policies.md
+
+PAGE = (ROOT / "docs" / "policies.md").read_text("utf-8")
+MINE, DESKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_pages_policy_gets_the_pages_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(MINE)
+    console = re.search(r"\$ python -m paged_llama (.*?)```", PAGE, re.DOTALL)[1]
+    line, *table = console.replace("\\\n", "").splitlines()
+    printed = command(*line.split()).out.splitlines()
+    assert len(table) == 5 and [row for row in table if row not in printed] == []
+
+
+@pytest.mark.slow
+def test_the_pages_help_desks_get_the_pages_counts(tmp_path, capsys):
+    """With the real tokenizer and no model, as --ignore-eos makes the counts the same for any."""
+    exec(DESKS, {})
+    file = tmp_path / "desks.jsonl"
+    file.write_text(capsys.readouterr().out)
+    options = Options(model=SMALL_MODEL, prompts=str(file), count=16, attention="torch")
+    prompts = [request.prompt for request in prepare(options).requests]
+    columns = []
+    for scheduler_cls in paged.Scheduler, LongestPrefixFirst:
+        scheduler = scheduler_cls(paged.BlockManager(64, 16), options.max_batch_tokens, 99)
+        reused = sum(request.cached_tokens for request in answered(scheduler, prompts, new=16))
+        stats = scheduler.stats
+        columns.append([reused, stats.peak_running, stats.steps, stats.preemptions])
+    rows = ["Prompt tokens reused", "Requests at once, peak", "Steps", "Preemptions"]
+    for row, default, ours in zip(rows, *columns, strict=True):
+        assert f"| {row} | {default:,} | {ours:,} |" in PAGE

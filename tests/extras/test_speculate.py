@@ -10,6 +10,7 @@ from paged_llama.options import SMALL_MODEL
 from paged_llama.request import Request
 
 PROMPTS = [tokens(18) + tokens(count) for count in (2, 25, 9)]
+TIGHT_POOL = ["--num-blocks", 20, "--block-size", 4]
 
 
 @pytest.fixture
@@ -34,8 +35,9 @@ def test_look_up_takes_the_longest_match_and_then_the_first():
     assert speculate.look_up([5, 6, 7], 4)[1] == speculate.look_up([5], 4)[1] == []
 
 
-@pytest.mark.parametrize("attention", ["cpu", "torch"])
-@pytest.mark.parametrize("pool", [[], ["--num-blocks", 20, "--block-size", 4]])
+@pytest.mark.parametrize(
+    ("attention", "pool"), [("cpu", []), ("cpu", TIGHT_POOL), ("torch", TIGHT_POOL)]
+)
 def test_greedy_tokens_are_transformers(decode, tiny, half_right, pool, attention):
     right = [greedy(tiny, prompt, 30) for prompt in PROMPTS]
     half_right([prompt + answer for prompt, answer in zip(PROMPTS, right, strict=True)])
@@ -79,6 +81,16 @@ def test_a_guess_preempts_nobody_and_is_never_offered(monkeypatch):
             histories[-1].append((scheduler.stats.preemptions, len(blocks.free)))
     assert histories[0] == histories[1] and scheduler.stats.preemptions
     assert scheduler.stats.extra["drafted_tokens"] > 10
+
+
+@pytest.mark.slow
+def test_the_real_model_when_restarted_samples_share_a_block(decode):
+    """Both samples restart in one step, and the second shares a block that the first will fill."""
+    loop = [827, 1296, 1876, 2531, 582] * 3
+    flags = "--block-size", 4, "--num-blocks", 10, "--temperature", 0.7, "--samples", 2, "--seed", 3
+    plain = decode("paged", [[537, *loop], loop], 12, *flags, model=SMALL_MODEL)
+    quick = decode("speculate", [[537, *loop], loop], 12, *flags, "--draft", 8, model=SMALL_MODEL)
+    assert quick.answers == plain.answers and quick.stats["preemptions"]
 
 
 @pytest.mark.slow

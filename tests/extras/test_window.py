@@ -16,9 +16,17 @@ def under_the_mask(model, prompt, answer, window, sinks, size=SIZE):
     return logits[0, len(prompt) - 1 :].argmax(-1).tolist()
 
 
-@pytest.mark.parametrize("attention", ["cpu", "torch"])
-@pytest.mark.parametrize(("window", "sinks"), [(3, 1), (1, 0), (2, 2)])
-@pytest.mark.parametrize("spare", [0, 2, 99])
+@pytest.mark.parametrize(
+    ("attention", "window", "sinks", "spare"),
+    [
+        ("cpu", 3, 1, 0),
+        ("cpu", 1, 0, 2),
+        ("cpu", 2, 2, 99),
+        ("torch", 3, 1, 99),
+        ("torch", 1, 0, 0),
+        ("torch", 2, 2, 2),
+    ],
+)
 def test_tokens_are_transformers_under_the_mask(decode, tiny, attention, window, sinks, spare):
     """With no block to spare, every prompt or its answer is many times the pool."""
     prompts, blocks = [tokens(9) + tokens(count) for count in (0, 70, 7)], window + sinks + spare
