@@ -57,7 +57,7 @@ DAMAGE = {
     "quantised": config(quantization_config={"bits": 4}),
     "a quantised model": lambda folder: (folder / "hf_quant_config.json").write_text("{}"),
     "q_proj.bias, which": config(model_type="qwen2"),
-    "window is 0.5": config(model_type="mistral", sliding_window=0.5),
+    "window is 'wide'": config(model_type="mistral", sliding_window="wide"),
     "'yarn'": config(rope_parameters={"rope_type": "yarn"}),
     "outside its sandbox": template("{{ messages.__class__ }}"),
     "cannot be read": template("{% for"),

@@ -58,7 +58,7 @@ def read_config_json(path: Path) -> Config:
         shape,
         context=_context_within_window(shape),
         eps=float(settings.get("rms_norm_eps", 1e-6)),
-        rope_theta=float(rope.get("rope_theta", settings.get("rope_theta", 10_000))),
+        rope_theta=float((settings | rope).get("rope_theta", 10_000)),
         rope_scaling=_rope_scaling(rope),
         stop_tokens=_end_tokens(settings) | _end_tokens(generation),
         stored_dtype=dtype if dtype in ("float32", "float16", "bfloat16") else None,
@@ -94,7 +94,9 @@ def _sliding_window(settings: JsonObject) -> int:
     """The window's length, or 0 for none, which configs spell as null, 0 or -1."""
     if not settings.get("use_sliding_window", True):
         return 0
-    window: int = settings.get("sliding_window") or 0
+    window = settings.get("sliding_window") or 0
+    if not isinstance(window, int):
+        raise ValueError(f"window is {window!r}")
     return max(window, 0)
 
 
