@@ -276,7 +276,7 @@ TRACES = {
     "2024-02-01 09:00:00.1000000,200,30\r\n2024-02-01 09:01:00.1000000,700,90\r\n",
     "burst.csv": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
     "3,A,200,30,230,API log\n8,B,150,0,150,API log\n63,A,700,90,790,API log\n",
-    "mooncake.jsonl": '{"timestamp": 0, "input_length": 200, "output_length": 30, "hash_ids": [1]}\n'
+    "mooncake.jsonl": '{"timestamp": 0, "input_length": 200, "output_length": 30, "hash_ids": []}\n'
     '{"timestamp": 60000, "input_length": 700, "output_length": 90, "hash_ids": [0]}\n',
 }
 

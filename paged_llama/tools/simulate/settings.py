@@ -1,6 +1,7 @@
 """The flags of `simulate` as one record, and the combinations of them that make no sense."""
 
 import argparse
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from paged_llama.base.errors import BadInput
@@ -114,7 +115,7 @@ def _refuse_conflicts(settings: Settings) -> None:
         _refuse_any("--scripts", experiments)
 
 
-def _refuse_any(flag: str, others: dict[str, object]) -> None:
+def _refuse_any(flag: str, others: Mapping[str, object]) -> None:
     for other, value in others.items():
         if value:
             raise BadInput(f"give either {flag} or {other}, not both")
