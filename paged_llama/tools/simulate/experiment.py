@@ -7,6 +7,7 @@ from statistics import fmean
 from paged_llama import paged
 from paged_llama.base import limits
 from paged_llama.base.terminal import note
+from paged_llama.base.units import counted
 from paged_llama.prompts.traces import Arrival, poisson
 from paged_llama.tools.simulate import workload
 from paged_llama.tools.simulate.contiguous import (
@@ -39,7 +40,7 @@ class Timed:
     @property
     def title(self) -> str:
         when = "the trace's times" if self.rate is None else f"{self.rate:g} requests/s"
-        return f"{self.requests:,} requests at {when}"
+        return f"{counted(self.requests, 'request')} at {when}"
 
 
 @dataclass(frozen=True)

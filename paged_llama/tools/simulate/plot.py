@@ -114,6 +114,7 @@ def _stack_shares(axes: Axes, bars: dict[str, Usage]) -> None:
         if field == "token_fraction":
             axes.bar_label(layer, fmt="%.0f%%", label_type="center", weight="bold")
         bottoms = [bottom + height for bottom, height in zip(bottoms, heights, strict=True)]
+    _slant_if_crowded(axes)
     axes.set(ylabel="Share of the KV cache (%)", ylim=(0, 100))
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, reverse=True)
 
@@ -138,7 +139,7 @@ def _draw_rates(axes: Axes, results: Results, rate_ratios: RateRatios) -> Captio
     axes.set(xlabel="Requests/s", ylabel="Latency per token (ms, modelled)", xlim=(0, None))
     if not results.highest_rate("paged"):
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-        detail = f"{results.requests:,} requests, too few to find a policy's highest rate"
+        detail = "The requests were too few to find a policy's highest rate"
         return Caption("Latency against the request rate (modelled)", detail)
 
     title = "Highest rate\n(vertical line)"
@@ -173,6 +174,7 @@ def _draw_budgets(axes: Axes, timed: Timed) -> Caption:
 def _draw_one_rate(axes: Axes, timed: Timed) -> Caption:
     latencies = {label(p): latency.normalized_latency for p, latency in timed.policies.items()}
     _draw_times(axes, latencies, "Latency per token")
+    _slant_if_crowded(axes)
     return Caption("Latency under each policy (modelled)", timed.title)
 
 
@@ -181,3 +183,11 @@ def _draw_times(axes: Axes, seconds: dict[str, float], quantity: str) -> None:
     bars = axes.bar(list(seconds), heights, width=0.7, color=plots.SKY, edgecolor="0.25")
     axes.bar_label(bars, fmt="{:,.0f}")
     axes.set(ylabel=f"{quantity} (ms, modelled)", ymargin=0.1)
+
+
+def _slant_if_crowded(axes: Axes) -> None:
+    """Side by side, the names of several users' classes would overlap."""
+    names = axes.get_xticklabels()
+    if len(names) > 5:
+        for name in names:
+            name.set(rotation=25, horizontalalignment="right", rotation_mode="anchor")

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from paged_llama.base.units import counted
 from paged_llama.cli.output import table
 from paged_llama.tools.simulate.experiment import Results, Timed, label
 from paged_llama.tools.simulate.meter import Latency
@@ -41,7 +42,8 @@ def show_results(setup: Setup, results: Results) -> str:
 def heading(setup: Setup, requests: int, mean_prompt: float, mean_answer: float) -> str:
     return (
         f"{setup.title}: {setup.slots:,} slots, context {setup.context:,}\n"
-        f"{requests:,} requests, on average {mean_prompt:,.0f} tokens in and {mean_answer:,.0f} out"
+        f"{counted(requests, 'request')}, on average {mean_prompt:,.0f} tokens in "
+        f"and {mean_answer:,.0f} out"
     )
 
 
