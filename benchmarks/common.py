@@ -1,45 +1,51 @@
-"""What the CPU benchmarks have in common: the workload, a timed run, and a Markdown table."""
+"""What the CPU benchmarks have in common: the workload, timed runs, and a Markdown table."""
 
 import argparse
 import json
-import math
 import platform
 import random
 import re
 import statistics
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from paged_llama import cli, paged
-from paged_llama.cli import driver
+from paged_llama.cli import driver, values
 from paged_llama.model.checkpoint import parameters
 from paged_llama.options import DATA, SMALL_MODEL, Options
 from paged_llama.prompts.traces import read_lengths
 from paged_llama.request import Request
 from paged_llama.run import Run, prepare
 
+ROOT = Path(__file__).parents[1]
 Key = TypeVar("Key")
+Answers = list[list[int]]  # each request's new tokens
+Part = Callable[[argparse.Namespace], None]  # prints a table, and its docstring is the title
+
+# ---- The command line --------------------------------------------------------------------------
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
-    found = argparse.ArgumentParser(description=description)
-    found.add_argument("--model", default=SMALL_MODEL)
-    found.add_argument("--prompts", help="real text (default: random tokens of real lengths)")
-    found.add_argument("--rounds", type=int, default=3, help="timings to take the median of")
-    return found
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--prompts", help="real text (default: random tokens of real lengths)")
+    parser.add_argument(
+        "--rounds", type=values.whole(), default=3, help="timings to take the median of"
+    )
+    return parser
 
 
-def run_parts(description: str | None, *parts: Callable[[argparse.Namespace], None]) -> None:
-    """The command line of a benchmark that has several parts."""
-    arguments = parser(description)
-    arguments.add_argument("--only", choices=[part.__name__ for part in parts])
-    args = arguments.parse_args()
+def run_parts(parser: argparse.ArgumentParser, *parts: Part) -> None:
+    """Run a benchmark's parts in turn, or the one that --only names."""
+    parser.add_argument("--only", choices=[part.__name__ for part in parts])
+    args = parser.parse_args()
     print(machine())
     with cli.guard():
         for part in parts:
@@ -48,55 +54,46 @@ def run_parts(description: str | None, *parts: Callable[[argparse.Namespace], No
                 part(args)
 
 
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    name = match[1] if match else platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+
+
+def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
+    for line in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(map(str, line))} |", flush=True)
+
+
+# ---- The workload ------------------------------------------------------------------------------
+
+
 def random_tokens(count: int, seed: int) -> list[int]:
     return random.Random(seed).choices(range(20, 250), k=count)  # ids that any model has
 
 
-def workload(args: argparse.Namespace, count: int, **options: Any) -> Run:
-    """The first `count` requests, on the CPU in float32, each to its full length."""
+@contextmanager
+def prompt_file(requests: Iterable[Request]) -> Iterator[str]:
+    """The path of a file for --prompts that holds these requests."""
+    records = [{"prompt_token_ids": r.prompt, "max_tokens": r.max_tokens} for r in requests]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "prompts.json")
-        lengths = enumerate(read_lengths(str(DATA / "workload-lengths.csv")))
-        records = [
-            {"prompt_token_ids": random_tokens(p, i), "max_tokens": n} for i, (p, n) in lengths
-        ]
         file.write_text(json.dumps(records))
-        how = {"model": args.model, "device": "cpu", "ignore_eos": True} | options
-        run = prepare(Options(count=count, prompts=args.prompts or str(file), **how))
-    run.requests = [request for request in run.requests if not request.error]
-    run.warm_up()
-    return run
+        yield str(file)
 
 
-def finish(run: Run, generate: driver.Generate = paged.generate, **options: Any) -> Run:
-    """A fresh copy of the run, answered, with some options changed."""
-    run = replace(run.again(), options=replace(run.options, **options))
-    driver.drive(run, generate, progress=False)
-    return run
-
-
-def answers(run: Run) -> list[list[int]]:
-    return [request.outputs[0].token_ids for request in run.requests]
-
-
-def follow(cache: paged.KVCache, answers: list[list[int]]) -> tuple[float, float]:
-    """Feed a cache these answers. Returns how often it would have chosen alike, and perplexity."""
-    run, agreed, losses = cache.run, [], []
-    given = dict(zip(run.requests, answers, strict=True))
-
-    def compute(work: paged.Work) -> Tensor:
-        logits = cache.compute(work)
-        for row, (seq, count) in zip(logits, work, strict=True):
-            if seq.num_computed + count == len(seq.tokens):
-                token = given[seq.request][len(seq.tokens) - len(seq.request.prompt)]
-                agreed.append(int(row.argmax()) == token)
-                losses.append(-float(row.log_softmax(0)[token]))
-                row[token] = row.max() + 1
-        return logits
-
-    for _ in paged.decode(paged.start(run, cache), compute):
-        pass
-    return sum(agreed) / len(agreed), math.exp(sum(losses) / len(losses))
+def workload(args: argparse.Namespace, count: int, **options: Any) -> Run:
+    """The first `count` requests, on the CPU, each to its full length. `options` go to Options."""
+    lengths = read_lengths(str(DATA / "workload-lengths.csv"))
+    made_up = [
+        Request(random_tokens(prompt, seed), answer)
+        for seed, (prompt, answer) in enumerate(lengths)
+    ]
+    with prompt_file(made_up) as file:
+        fixed = Options(model=args.model, device="cpu", ignore_eos=True)
+        run = prepare(replace(fixed, count=count, prompts=args.prompts or file, **options))
+    return with_requests(run, [request for request in run.requests if not request.error])
 
 
 def with_requests(run: Run, requests: Iterable[Request]) -> Run:
@@ -105,28 +102,51 @@ def with_requests(run: Run, requests: Iterable[Request]) -> Run:
 
 def multiplications(run: Run, requests: list[Request]) -> int:
     """The layers for each token, attention for each pair, and the head for each new token."""
-    c, total = run.config, 0
-    head = c.vocab * c.dim
-    layers = parameters(c) - head * (1 if c.tied else 2)
+    config = run.config
+    head = config.vocab * config.dim
+    embedding = 0 if config.tied else head
+    layers = parameters(config) - head - embedding
+    total = 0
     for request in requests:
-        n = len(request.prompt) + request.max_tokens - 1
-        total += n * layers + n * n * c.layers * c.heads * c.head_dim + request.max_tokens * head
+        tokens = len(request.prompt) + request.max_tokens - 1
+        attention = tokens * tokens * config.layers * config.heads * config.head_dim
+        total += tokens * layers + attention + request.max_tokens * head
     return total
+
+
+# ---- Running and timing ------------------------------------------------------------------------
+
+
+def finish(run: Run, generate: driver.Generate = paged.generate) -> Run:
+    """A fresh copy of the run, answered."""
+    run = run.again()
+    driver.drive(run, generate, progress=False)
+    return run
+
+
+def seconds_to_finish(run: Run, generate: driver.Generate = paged.generate) -> float:
+    return finish(run, generate).stats.seconds
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
 def medians(rounds: int, timers: Mapping[Key, Callable[[], float]]) -> dict[Key, float]:
     """The contenders take turns, so that a machine whose speed drifts treats them alike."""
-    times = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in times) for name in timers}
+    times: dict[Key, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name, timer in timers.items():
+            times[name].append(timer())
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
-def table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+def answers(run: Run) -> Answers:
+    return [request.outputs[0].token_ids for request in run.requests]
 
 
-def machine() -> str:
-    info = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
-    vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    return f"{name[1] if name else platform.machine()} ({vectors}), {threads} threads"
+def how_many_equal(ours: list[Key], theirs: list[Key]) -> str:
+    same = sum(1 for a, b in zip(ours, theirs, strict=True) if a == b)
+    return f"{same} of {len(ours)}"

@@ -2,7 +2,6 @@
 
 import time
 from argparse import Namespace
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -19,41 +18,42 @@ from paged_llama.run import Run
 
 def forks(args: Namespace) -> None:
     """Blocks saved by forks, of those needed without sharing (32 requests, no prefix cache)"""
-    run, rows = common.workload(args, 32, prefix_cache=False), []
+    run = common.workload(args, 32, prefix_cache=False)
+    rows = []
     for width in (2, 4, 6):
-        sampled = (replace(request, samples=width, temperature=1) for request in run.requests)
-        runs = (
-            common.finish(common.with_requests(run, sampled)),
-            common.finish(run, beam.generate, width=width),
-        )
-        rows.append([width, *(f"{each.stats.saved_fraction:.1%}" for each in runs)])
-    print(common.table(["Width", "Parallel sampling", "Beam search"], rows))
+        sampled = [replace(request, samples=width, temperature=1) for request in run.requests]
+        samples = common.finish(common.with_requests(run, sampled)).stats
+        beams = common.finish(run, partial(beam.generate, width=width)).stats
+        rows.append([width, f"{samples.saved_fraction:.1%}", f"{beams.saved_fraction:.1%}"])
+    common.print_table(["Width", "Parallel sampling", "Beam search"], rows)
 
 
 def prefix(args: Namespace) -> None:
     """32 requests behind one 500-token system prompt, 32 new tokens each"""
-    run, system = common.workload(args, 32), common.random_tokens(500, seed=-99)
-    run = common.with_requests(run, (Request(system + r.prompt, 32) for r in run.requests))
+    run = common.workload(args, 32)
+    system = common.random_tokens(500, seed=-99)
+    cached = common.with_requests(run, [Request(system + r.prompt, 32) for r in run.requests])
+    uncached = replace(cached, options=replace(run.options, prefix_cache=False))
     timers = {
-        "on": lambda: common.finish(run).stats.seconds,
-        "off": lambda: common.finish(run, prefix_cache=False).stats.seconds,
+        "on": partial(common.seconds_to_finish, cached),
+        "off": partial(common.seconds_to_finish, uncached),
     }
     on, off = common.medians(args.rounds, timers).values()
     row = [f"{on:.1f} s", f"{off:.1f} s", f"{off / on:.1f}x"]
-    print(common.table(["Prefix cache", "--no-prefix-cache", "Speed-up"], [row]))
+    common.print_table(["Prefix cache", "--no-prefix-cache", "Speed-up"], [row])
 
 
 @torch.inference_mode()
-def _recovery(run: Run, where: str) -> float:
-    """Seconds from preempting a sequence until it has its next token."""
+def recovery_seconds(run: Run, where: str) -> float:
+    """From preempting a sequence until it has its next token."""
     cache = paged.KVCache(run)
     with closing(SwapSpace(cache, run.num_blocks, on_disk=where == "disk")) as space:
-        kind: Callable[..., paged.Scheduler] = partial(SwapScheduler, space=space)
-        scheduler = paged.start(
-            run.again(), cache, paged.Scheduler if where == "recompute" else kind
-        )
+        if where == "recompute":
+            scheduler = paged.start(run.again(), cache)
+        else:
+            scheduler = paged.start(run.again(), cache, partial(SwapScheduler, space=space))
         steps = paged.decode(scheduler, cache.compute)
-        next(steps)
+        next(steps)  # the prefill
         began = time.perf_counter()
         scheduler.preempt(scheduler.running.pop())
         next(steps)
@@ -62,16 +62,18 @@ def _recovery(run: Run, where: str) -> float:
 
 def swap(args: Namespace) -> None:
     """Milliseconds from preempting a 512-token sequence to its next token"""
-    run, rows = common.workload(args, 1, prefix_cache=False, kv_memory=2 * 10**8), []
+    run = common.workload(args, 1, prefix_cache=False, kv_memory=2 * 10**8)
     run = common.with_requests(run, [Request(common.random_tokens(512, seed=0), 2)])
-    for size in (1, 4, 16, 64, 256):
-        sized = replace(run, block_size=size)
-        timers = {where: partial(_recovery, sized, where) for where in ("recompute", "ram", "disk")}
-        rows.append(
-            [size, *(f"{s * 1e3:.0f}" for s in common.medians(args.rounds, timers).values())]
-        )
-    print(common.table(["Block size", "Recompute", "Swap to RAM", "Swap to a file"], rows))
+    rows = []
+    for block_size in (1, 4, 16, 64, 256):
+        timers = {
+            where: partial(recovery_seconds, replace(run, block_size=block_size), where)
+            for where in ("recompute", "ram", "disk")
+        }
+        times = common.medians(args.rounds, timers).values()
+        rows.append([block_size, *(f"{seconds * 1e3:,.0f}" for seconds in times)])
+    common.print_table(["Block size", "Recompute", "Swap to RAM", "Swap to a file"], rows)
 
 
 if __name__ == "__main__":
-    common.run_parts(__doc__, forks, prefix, swap)
+    common.run_parts(common.make_parser(__doc__), forks, prefix, swap)

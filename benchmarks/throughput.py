@@ -1,208 +1,276 @@
-"""Output tokens a second on a CPU: both scripts beside whichever other engines are installed."""
+"""Output tokens a second on a CPU: the paged script beside any other engines installed."""
 
 import argparse
 import json
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 
 from benchmarks import common
-from paged_llama import cli, paged
-from paged_llama.base.terminal import note
+from benchmarks.common import ROOT, Answers
+from benchmarks.contenders import OURS, PEERS, Ours, Round, Worker
+from paged_llama import cli, kernels, paged
+from paged_llama.base.errors import BadInput
+from paged_llama.base.terminal import note, tell
+from paged_llama.base.units import counted
+from paged_llama.cli import values
+from paged_llama.cli.files import check_output
 from paged_llama.model import hub
-from paged_llama.options import Options
 from paged_llama.run import Run
-from paged_llama.tools.compare import waves
 
-OURS, NAIVE, CEILING = "llama3-paged.py", "llama3-naive.py, in waves", "float32 arithmetic ceiling"
-SAMPLING = "--temperature 0.8 --top-p 0.95"
-VARIANTS = ["", "--compile", "--dtype bfloat16", "--dtype bfloat16 --compile", SAMPLING]
-_OPENVINO = ["256 tokens a step", "prefix cache, 1024 tokens a step"]
-# Label: its name in peers.py, its package, and settings to try for a batch and for one request.
-PEERS = {
-    "OpenVINO GenAI, float32": ("openvino", "openvino_genai", _OPENVINO, [*_OPENVINO, "stateful"]),
-    "OpenVINO GenAI, default": (
-        "openvino-default",
-        "openvino_genai",
-        _OPENVINO,
-        [*_OPENVINO, "stateful"],
-    ),
-    "llama.cpp": (
-        "llama.cpp",
-        "llama_cpp",
-        ["f16", "bf16", "bf16, split cache"],
-        ["f16", "bf16", "bf16, no flash"],
-    ),
-    "transformers": (
-        "transformers",
-        "transformers",
-        ["one batch", "sorted batches of 8"],
-        ["one batch"],
-    ),
-}
-Timer = Callable[[], tuple[float, list[list[int]]]]  # seconds, and the answers
+HERE = Path(__file__).parent
+BASELINE = "baseline"
+FAR_BEHIND = 5  # an engine so many times slower than the first gets only one round
 
 
 @dataclass
 class Contender:
-    settings: dict[str, Timer]
-    seconds: list[float] = field(default_factory=list)
-    answers: list[list[int]] = field(default_factory=list)
+    key: str
+    label: str
+    workers: dict[str, Worker]  # by setting
+    rounds: list[Round] = field(default_factory=list)
 
-    def measure(self, label: str) -> None:
+    def measure(self) -> None:
         """The first round tries every setting, and later rounds only the best."""
-        tried = {setting: timer() for setting, timer in self.settings.items()}
-        for setting, (seconds, _) in tried.items():
-            print(f"{seconds:7.1f} s  {label}  {setting}", file=sys.stderr, flush=True)
-        best = min(tried, key=lambda setting: tried[setting][0])
-        self.settings, self.answers = {best: self.settings[best]}, tried[best][1]
-        self.seconds.append(tried[best][0])
+        tried = {}
+        for setting, worker in self.workers.items():
+            tried[setting] = worker.measure()
+            tell(f"{tried[setting].seconds:7.2f} s  {self.label}  {setting}")
+        best = min(tried, key=lambda setting: tried[setting].seconds)
+        self.rounds.append(tried[best])
+        for setting in tried.keys() - {best}:
+            self.workers.pop(setting).close()
+
+    def close(self) -> None:
+        for worker in self.workers.values():
+            worker.close()
+
+    @property
+    def seconds(self) -> list[float]:
+        return [each.seconds for each in self.rounds]
 
 
-def in_waves(run: Run) -> tuple[float, list[list[int]]]:
-    done = common.finish(run, waves.generate)
-    return done.stats.seconds, common.answers(done)
+@dataclass
+class Race:
+    """Some contenders, all of which answer the run's requests."""
+
+    run: Run
+    contenders: list[Contender]
+
+    @property
+    def tokens(self) -> int:
+        return sum(request.max_tokens for request in self.run.requests)
+
+    def rate(self, contender: Contender) -> float:
+        return self.tokens / median(contender.seconds)
 
 
-def script(checkout: Path, flags: list[str]) -> tuple[float, list[list[int]]]:
-    """Like a peer, the paged script gets a process for each measurement."""
-    done = subprocess.run([sys.executable, checkout / OURS, *flags], capture_output=True, text=True)
-    if done.returncode:
-        return failed(OURS, done.stderr)
-    result = json.loads(done.stdout)
-    answers = [request["outputs"][0]["token_ids"] for request in result["requests"]]
-    return result["stats"]["generate_seconds"], answers
+# ---- Setting up --------------------------------------------------------------------------------
 
 
-def failed(name: str, errors: str) -> tuple[float, list[list[int]]]:
-    note(f"{name} failed: {errors.strip().rpartition(chr(10))[2]}")
-    return float("inf"), []
-
-
-def peer(python: str, name: str, setting: str, job: Path) -> tuple[float, list[list[int]]]:
-    command = [python, str(Path(__file__).with_name("peers.py")), name, setting, str(job)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        return failed(f"{name} ({setting})", done.stderr)
-    result = json.loads(done.stdout.splitlines()[-1])
-    return result["seconds"], result["answers"]
-
-
-def ceiling(run: Run) -> tuple[float, list[list[int]]]:
-    """The model's multiplications alone, at the best rate of ours, torch's and NumPy's matmul."""
-    c, x = run.config, torch.randn(1024, run.config.dim)
-    weight, rate = torch.randn(c.dim, 2 * c.hidden), 0.0
-    products: list[Callable[[], object]] = [
-        lambda: run.model.layers[0].gate_up(x),
-        lambda: x @ weight,
-        lambda: x.numpy() @ weight.numpy(),
-    ]
-    for product in products:
-        began = time.perf_counter()
-        for _ in range(50):
-            product()
-        rate = max(rate, 50 * len(x) * weight.numel() / (time.perf_counter() - began))
-    return common.multiplications(run, run.requests) / rate, []
-
-
-def contenders(args: argparse.Namespace, run: Run, scratch: Path) -> dict[str, Contender]:
-    job, prompts, count = scratch / "job.json", scratch / "prompts.json", len(run.requests)
-    requests = [(request.prompt, request.max_tokens) for request in run.requests]
-    how = {"model": str(hub.find_model(args.model)), "threads": torch.get_num_threads()}
-    job.write_text(json.dumps(how | {"scratch": str(scratch), "requests": requests}))
-    prompts.write_text(json.dumps([{"prompt_token_ids": p, "max_tokens": n} for p, n in requests]))
-    flags = [str(count), "--model", args.model, "--prompts", str(prompts), "--device", "cpu"]
-    flags += ["--ignore-eos", "--json"]
-    timers: dict[str, Timer] = {
-        f"{OURS} {more}".strip(): partial(script, Path(__file__).parents[1], flags + more.split())
-        for more in VARIANTS
+def our_contender(key: str, ours: Ours, checkout: Path, run: Run, scratch: Path) -> Contender:
+    prompts = scratch / "prompts.json"
+    records = [{"prompt_token_ids": r.prompt, "max_tokens": r.max_tokens} for r in run.requests]
+    prompts.write_text(json.dumps(records))
+    options = {
+        "count": len(run.requests),
+        "prompts": str(prompts),
+        "model": run.options.model,
+        "device": "cpu",
+        "ignore_eos": True,
+        **ours.options,
     }
+    file = scratch / f"{key}.json"
+    file.write_text(json.dumps(options))
+    environment = {
+        "PYTHONPATH": str(checkout),
+        # Left to itself, it would take the contender before it for a busy machine.
+        "OMP_NUM_THREADS": str(torch.get_num_threads()),
+        **ours.environment,
+    }
+    worker = Worker(ours.label, [sys.executable, HERE / "ours.py", file], environment)
+    return Contender(key, ours.label, {"": worker})
+
+
+def peer_contender(key: str, args: argparse.Namespace, run: Run, scratch: Path) -> Contender:
+    job = {
+        "model": str(hub.find_model(args.model)),
+        "converted": str(args.converted),
+        "threads": torch.get_num_threads(),
+        "requests": [(request.prompt, request.max_tokens) for request in run.requests],
+    }
+    file = scratch / "job.json"
+    file.write_text(json.dumps(job))
+    peer = PEERS[key]
+    settings = peer.for_a_batch if len(run.requests) > 1 else peer.for_one_request
+    workers = {
+        setting: Worker(peer.label, [args.python, HERE / "peers.py", key, setting, file], {})
+        for setting in (settings[:1] if args.first_setting else settings)
+    }
+    return Contender(key, peer.label, workers)
+
+
+def is_installed(package: str, python: str) -> bool:
+    check = f"import importlib.util, sys; sys.exit(not importlib.util.find_spec({package!r}))"
+    return subprocess.run([python, "-c", check]).returncode == 0
+
+
+def contenders(args: argparse.Namespace, run: Run, scratch: Path) -> Iterator[Contender]:
+    for key in args.only:
+        if key in OURS:
+            yield our_contender(key, OURS[key], ROOT, run, scratch)
+        elif is_installed(PEERS[key].package, args.python):
+            yield peer_contender(key, args, run, scratch)
+        else:
+            note(f"{PEERS[key].label} is left out: {args.python} lacks {PEERS[key].package}")
     if args.baseline:
-        timers["baseline"] = partial(script, Path(args.baseline), flags)
-    if count > 1:
-        timers |= {NAIVE: partial(in_waves, run), CEILING: partial(ceiling, run)}
-    entries = {label: Contender({"": timer}) for label, timer in timers.items()}
-    for label, (name, package, for_batch, for_one) in PEERS.items():
-        if subprocess.run([args.python, "-c", f"import {package}"], capture_output=True).returncode:
-            note(f"{label} is left out: {args.python} cannot import {package}")
-            continue
-        settings = for_batch if count > 1 else for_one
-        entries[label] = Contender({s: partial(peer, args.python, name, s, job) for s in settings})
-    return entries
+        yield our_contender(BASELINE, Ours(BASELINE), args.baseline.resolve(), run, scratch)
 
 
-def race(args: argparse.Namespace, count: int, scratch: Path) -> dict[str, float]:
-    """Print one table, and return the tokens a second to plot."""
+# ---- Measuring ---------------------------------------------------------------------------------
+
+
+def run_race(args: argparse.Namespace, count: int, scratch: Path) -> Race:
+    """The contenders take turns. One that fails is left out, and the others go on."""
     run = common.workload(args, count)
-    entries = contenders(args, run, scratch)
-    for _ in range(args.rounds):
-        for label, each in entries.items():
-            if not each.seconds or each.seconds[0] < 5 * entries[OURS].seconds[0]:
-                each.measure(label)  # one round places an engine that is far behind
-
-    tokens, rows = sum(request.max_tokens for request in run.requests), []
-    rates = {label: tokens / median(contender.seconds) for label, contender in entries.items()}
-    rates = {label: rate for label, rate in sorted(rates.items(), key=lambda x: -x[1]) if rate}
-    agreement = {repr(entries[OURS].answers): 1.0}  # how often float32 would choose alike
-    for label, rate in rates.items():
-        each, quality = entries[label], ["", ""]
-        if each.answers and SAMPLING not in label:
-            if (key := repr(each.answers)) not in agreement:
-                agreement[key], _ = common.follow(paged.KVCache(run.again()), each.answers)
-            same = sum(a == b for a, b in zip(each.answers, entries[OURS].answers, strict=True))
-            quality = [f"{same} of {len(each.answers)}", f"{agreement[key]:.1%}"]
-        spread = f"{tokens / max(each.seconds):.0f}-{tokens / min(each.seconds):.0f}"
-        ratio = f"{rate / rates[OURS]:.2f}x"
-        rows.append([label, *each.settings, f"{rate:.0f}", spread, ratio, *quality])
-    prompts = sum(len(request.prompt) for request in run.requests)
-    print(f"\n{count} request(s): {prompts:,} prompt tokens, {tokens:,} output tokens\n")
-    header = ["Engine", "Best setting", "Tokens/s", "Range", "Ratio"]
-    header += ["Same answers", "Same next token"]
-    print(common.table(header, rows), flush=True)
-    return {label: rate for label, rate in rates.items() if label != "baseline"}
+    entries = list(contenders(args, run, scratch))
+    with ExitStack() as stack:
+        for contender in entries:
+            stack.callback(contender.close)
+        for _ in range(args.rounds):
+            for contender in list(entries):
+                if contender.rounds and contender.seconds[0] > FAR_BEHIND * entries[0].seconds[0]:
+                    continue
+                try:
+                    contender.measure()
+                except BadInput as failure:
+                    note(str(failure))
+                    entries.remove(contender)
+    if not entries:
+        raise BadInput("no engine could run")
+    return Race(run, entries)
 
 
-def plot(results: dict[int, dict[str, float]], path: str) -> None:
+@torch.inference_mode()
+def agreement(run: Run, answers: Answers) -> float:
+    """How often the run's model, fed these answers, would itself have chosen the next token."""
+    agreed = 0
+    for request, answer in zip(run.requests, answers, strict=True):
+        ids = torch.tensor(request.prompt + answer[:-1])
+        positions = torch.arange(len(ids))
+        logits = paged.forward(
+            run.model,
+            ids,
+            positions,
+            positions[-len(answer) :],
+            lambda layer, q, k, v: kernels.causal_attention(q, k, v),
+        )
+        agreed += int((logits.argmax(-1) == torch.tensor(answer)).sum())
+    return agreed / sum(map(len, answers))
+
+
+# ---- Reporting ---------------------------------------------------------------------------------
+
+
+def print_speeds(race: Race) -> None:
+    """The ratio is to the first contender: the median of the ratios within each round."""
+    first = race.contenders[0]
+    rows = []
+    for contender in race.contenders:
+        slowest = race.tokens / max(contender.seconds)
+        fastest = race.tokens / min(contender.seconds)
+        ratio = median(a / b for a, b in zip(first.seconds, contender.seconds, strict=False))
+        rate = f"{race.rate(contender):.0f} ({slowest:.0f}-{fastest:.0f})"
+        rows.append([contender.label, *contender.workers, rate, f"{ratio:.2f}x"])
+    requests = race.run.requests
+    prompt_tokens = sum(len(request.prompt) for request in requests)
+    sizes = f"{prompt_tokens:,} prompt tokens, {race.tokens:,} output tokens"
+    print(f"\n{counted(len(requests), 'request')}: {sizes}\n")
+    common.print_table(["Engine", "Best setting", "Tokens/s (range)", "Ratio"], rows)
+
+
+def print_agreement(race: Race) -> None:
+    """Against the exact model. One changed token changes the rest, hence the second figure."""
+    measured = {contender.key: contender.rounds[0].answers for contender in race.contenders}
+    exact = measured.get("float32") or common.answers(common.finish(race.run))
+    rows = []
+    for contender in race.contenders:
+        answers = measured[contender.key]
+        share = 1.0 if answers == exact else agreement(race.run, answers)
+        rows.append([contender.label, common.how_many_equal(answers, exact), f"{share:.1%}"])
+    print()
+    common.print_table(["Engine", "Same answers", "Same next token"], rows)
+
+
+def plot(races: list[Race], path: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 4.2), layout="constrained")
-    for axes, (count, rates) in zip(
-        figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True
-    ):
-        colors = [
-            {OURS: "#0072B2", CEILING: "white"}.get(k.split(" --")[0], "#BBBBBB") for k in rates
-        ]
-        bars = axes.barh(list(rates), list(rates.values()), color=colors, edgecolor="#333333")
+    (panels,) = figure.subplots(1, len(races), squeeze=False)
+    for axes, race in zip(panels, races, strict=True):
+        shown = [contender for contender in race.contenders if contender.key != BASELINE]
+        shown.sort(key=race.rate)
+        bars = axes.barh(
+            [contender.label for contender in shown],
+            [race.rate(contender) for contender in shown],
+            color=["#0072B2" if contender.key in OURS else "#BBBBBB" for contender in shown],
+            edgecolor="#333333",
+        )
         axes.bar_label(bars, fmt="%.0f", padding=3)
-        axes.set(xlabel="output tokens a second", title=f"{count} request{'s' * (count > 1)}")
-        axes.invert_yaxis()
+        axes.set(xlabel="output tokens a second", title=counted(len(race.run.requests), "request"))
         axes.margins(x=0.12)
     figure.suptitle(common.machine(), fontsize="small")
     figure.savefig(path, dpi=90)
 
 
-def main() -> None:
-    parser = common.parser(__doc__)
-    parser.add_argument("--requests", type=int, default=32)
+def parse_arguments() -> argparse.Namespace:
+    parser = common.make_parser(__doc__)
+    parser.add_argument("--requests", type=values.whole(), nargs="+", default=[32, 1], metavar="N")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*OURS, *PEERS],
+        default=["float32", "int8", "bfloat16", "int8-bfloat16", *PEERS],
+        metavar="ENGINE",
+        help="ratios are to the first; any of %(choices)s",
+    )
     parser.add_argument("--python", default=sys.executable, help="the one that has the peers")
-    parser.add_argument("--baseline", metavar="DIR", help="another checkout, to compare with")
+    parser.add_argument(
+        "--converted", type=Path, metavar="DIR", help="keep the peers' copies of this model here"
+    )
+    parser.add_argument(
+        "--first-setting", action="store_true", help="try only the first of each peer's settings"
+    )
+    parser.add_argument("--no-agreement", action="store_true", help="measure only the speed")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="another checkout, to add")
     parser.add_argument("--plot", metavar="FILE.png")
-    args = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
     with cli.guard(), tempfile.TemporaryDirectory() as scratch:
-        Options(count=args.requests, plot=args.plot)  # refuses a path that cannot be written
+        check_output("--plot", args.plot, args.prompts)
+        if args.baseline and not (args.baseline / "paged_llama").is_dir():
+            raise BadInput(f"--baseline {args.baseline} is not a checkout of this project")
+        args.converted = args.converted or Path(scratch)
+        args.converted.mkdir(parents=True, exist_ok=True)
         print(common.machine())
-        counts = sorted({args.requests, 1}, reverse=True)
-        results = {count: race(args, count, Path(scratch)) for count in counts}
+        races = []
+        for count in args.requests:
+            races.append(run_race(args, count, Path(scratch)))
+            print_speeds(races[-1])
         if args.plot:
-            plot(results, args.plot)
+            plot(races, args.plot)
+        if not args.no_agreement:
+            print_agreement(max(races, key=lambda race: race.tokens))
 
 
 if __name__ == "__main__":
