@@ -7,6 +7,7 @@ It imports nothing of ours, so the peers can live in an environment of their own
 """
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -16,6 +17,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or OpenVINO reports its use to Intel
 
 Requests = list[tuple[list[int], int]]  # each one's prompt, and how many tokens to add
 Answers = list[list[int]]

@@ -41,11 +41,16 @@ class Contender:
         """The first round tries every setting, and later rounds only the best."""
         tried = {}
         for setting, worker in self.workers.items():
-            tried[setting] = worker.measure()
-            tell(f"{tried[setting].seconds:7.2f} s  {self.label}  {setting}")
-        best = min(tried, key=lambda setting: tried[setting].seconds)
-        self.rounds.append(tried[best])
-        for setting in tried.keys() - {best}:
+            try:
+                tried[setting] = worker.measure()
+            except BadInput as failure:  # a peer may crash, and the race goes on without it
+                note(str(failure))
+            else:
+                tell(f"{tried[setting].seconds:7.2f} s  {self.label}  {setting}")
+        best = min(tried, key=lambda setting: tried[setting].seconds, default=None)
+        if best is not None:
+            self.rounds.append(tried[best])
+        for setting in self.workers.keys() - {best}:
             self.workers.pop(setting).close()
 
     def close(self) -> None:
@@ -138,23 +143,21 @@ def contenders(args: argparse.Namespace, run: Run, scratch: Path) -> Iterator[Co
 
 
 def run_race(args: argparse.Namespace, count: int, scratch: Path) -> Race:
-    """The contenders take turns. One that fails is left out, and the others go on."""
+    """The contenders take turns, so that a machine whose speed drifts treats them alike."""
     run = common.workload(args, count)
     entries = list(contenders(args, run, scratch))
     with ExitStack() as stack:
         for contender in entries:
             stack.callback(contender.close)
-        for _ in range(args.rounds):
-            for contender in list(entries):
-                if contender.rounds and contender.seconds[0] > FAR_BEHIND * entries[0].seconds[0]:
-                    continue
-                try:
+            contender.measure()
+        entries = [contender for contender in entries if contender.workers]
+        if not entries:
+            raise BadInput("no engine could run")
+        limit = FAR_BEHIND * entries[0].seconds[0]
+        for _ in range(args.rounds - 1):
+            for contender in entries:
+                if contender.seconds[0] <= limit:
                     contender.measure()
-                except BadInput as failure:
-                    note(str(failure))
-                    entries.remove(contender)
-    if not entries:
-        raise BadInput("no engine could run")
     return Race(run, entries)
 
 
@@ -188,7 +191,7 @@ def print_speeds(race: Race) -> None:
         fastest = race.tokens / min(contender.seconds)
         ratio = median(a / b for a, b in zip(first.seconds, contender.seconds, strict=False))
         rate = f"{race.rate(contender):.0f} ({slowest:.0f}-{fastest:.0f})"
-        rows.append([contender.label, *contender.workers, rate, f"{ratio:.2f}x"])
+        rows.append([contender.label, "".join(contender.workers), rate, f"{ratio:.2f}x"])
     requests = race.run.requests
     prompt_tokens = sum(len(request.prompt) for request in requests)
     sizes = f"{prompt_tokens:,} prompt tokens, {race.tokens:,} output tokens"
