@@ -22,6 +22,8 @@ Only a sequence's last block has empty slots, so each wastes less than one block
 many more sequences fit. That buys throughput: a step spends much of its time reading the
 weights from memory, and one reading serves the whole batch.
 
+A token is *new* until its key and value are in the cache. In one step the model runs on
+the new tokens of all sequences at once, laid end to end, so there is no batch axis.
 Shapes: T new tokens in a step, H query heads, G key/value heads, D head size.
 """
 
@@ -47,7 +49,7 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 # ---- Llama 3 -------------------------------------------------------------------------
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # attend(layer, q, k, v)
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # KVCache.attend, in part 1
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -61,18 +63,19 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend) -> Tensor:
-    """Logits for the tokens at the indices `last`. Only `attend` uses the KV cache."""
+    """Logits after each sequence's newest token, which `last` finds among the T."""
     llama = model.model
     eps = model.config.rms_norm_eps
-    by_head = len(ids), -1, model.config.head_dim
+    heads_shape = (len(ids), -1, model.config.head_dim)
     x = llama.embed_tokens.weight[ids]  # (T, dim)
-    angles = positions[:, None, None] * llama.rotary_emb.inv_freq  # (T, 1, D/2)
+    radians_per_position = llama.rotary_emb.inv_freq  # (D/2,)
+    angles = positions[:, None, None] * radians_per_position  # (T, 1, D/2)
     cos, sin = angles.cos().type_as(x), angles.sin().type_as(x)
     for index, layer in enumerate(llama.layers):
         h = rms_norm(x, layer.input_layernorm.weight, eps)
-        q = (h @ layer.self_attn.q_proj.weight.T).view(by_head)  # (T, H, D)
-        k = (h @ layer.self_attn.k_proj.weight.T).view(by_head)  # (T, G, D)
-        v = (h @ layer.self_attn.v_proj.weight.T).view(by_head)  # (T, G, D)
+        q = (h @ layer.self_attn.q_proj.weight.T).view(heads_shape)  # (T, H, D)
+        k = (h @ layer.self_attn.k_proj.weight.T).view(heads_shape)  # (T, G, D)
+        v = (h @ layer.self_attn.v_proj.weight.T).view(heads_shape)  # (T, G, D)
         attended = attend(index, rope(q, cos, sin), rope(k, cos, sin), v)
         x = x + attended.flatten(1) @ layer.self_attn.o_proj.weight.T
         h = rms_norm(x, layer.post_attention_layernorm.weight, eps)
@@ -81,15 +84,21 @@ def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: 
     return torch.matmul(rms_norm(x[last], llama.norm.weight, eps), model.lm_head.weight.T)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
-    """softmax(q.k / sqrt(D)).v within one sequence, for the queries at `positions`."""
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """softmax(q.k / sqrt(D)).v within one sequence. The queries are its last tokens."""
     group = q.shape[1] // k.shape[1]  # this many query heads share a key/value head
+    positions = torch.arange(len(k), device=q.device)
+    q_positions = positions[-len(q) :]
     k = k.repeat_interleave(group, dim=1).transpose(0, 1)  # (H, keys, D)
     v = v.repeat_interleave(group, dim=1).transpose(0, 1)
-    scores = q.transpose(0, 1) @ k.mT / math.sqrt(q.shape[-1])  # (H, queries, keys)
-    is_later = torch.arange(k.shape[1], device=q.device) > positions[:, None]
-    weights = scores.masked_fill(is_later, -math.inf).softmax(-1)
-    return (weights @ v).transpose(0, 1)  # (queries, H, D)
+    out = torch.empty_like(q)  # (queries, H, D)
+    for start in range(0, len(q), 128):  # or a long prompt's scores would fill the memory
+        rows = slice(start, start + 128)
+        scores = q[rows].transpose(0, 1) @ k.mT / math.sqrt(q.shape[-1])  # (H, rows, keys)
+        is_later = positions > q_positions[rows, None]  # no token sees those after it
+        weights = scores.masked_fill(is_later, -math.inf).softmax(-1)
+        out[rows] = (weights @ v).transpose(0, 1)
+    return out
 
 
 # ---- 1. Paging: where a token's key and value are kept -------------------------------
@@ -137,7 +146,11 @@ def translate(block_table: list[int], position: int, block_size: int) -> tuple[i
 
 
 class Batch:
-    """A step's input as tensors. The new tokens of all its sequences lie end to end."""
+    """A step's input as tensors.
+
+    Say that one sequence brings a prompt of 3 tokens (prefill), and another its 6th token
+    (decode). Then positions are [0, 1, 2, 5], q_lens [3, 1], k_lens [3, 6] and last [2, 3].
+    """
 
     def __init__(self, seqs: list[Sequence], block_size: int, device: torch.device) -> None:
         ints = partial(torch.tensor, dtype=torch.int32, device=device)
@@ -147,30 +160,31 @@ class Batch:
         self.positions = ints([p for _, p in new])
         slots = [translate(seq.block_table, p, block_size) for seq, p in new]
         self.blocks, self.offsets = ints(slots).unbind(1)
-        # For each sequence: its table, padded, and how many queries and keys it has.
-        width = max(len(seq.block_table) for seq in seqs)
-        self.block_tables = ints([(seq.block_table + [0] * width)[:width] for seq in seqs])
+        # For each sequence: its queries (the new tokens), its keys (all), and its table.
         self.q_lens = [len(seq.tokens) - seq.num_computed for seq in seqs]
         self.k_lens = [len(seq.tokens) for seq in seqs]
-        self.cu_seqlens_q = ints([0, *accumulate(self.q_lens)])  # 6, 1 gives 0, 6, 7
-        self.cu_seqlens_k = ints([0, *accumulate(self.k_lens)])
-        self.last = self.cu_seqlens_q[1:] - 1  # where each sequence's newest token is
+        width = max(len(seq.block_table) for seq in seqs)
+        padded = [seq.block_table + [0] * (width - len(seq.block_table)) for seq in seqs]
+        self.block_tables = ints(padded)  # the padding is never read
+        # The cumulative lengths say where each sequence starts: [3, 1] gives [0, 3, 4].
+        self.cu_seqlens_q = ints([0, *accumulate(self.q_lens)])
+        self.cu_seqlens_k = ints([0, *accumulate(self.k_lens)])  # only for flash_attention
+        self.last = self.cu_seqlens_q[1:] - 1
 
 
 def torch_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> Tensor:
     """Copy each sequence's keys and values out of its blocks, then attend as usual."""
-    block_size = k_pool.shape[1]
-    rows_of = torch.arange(len(q), device=q.device).split(batch.q_lens)  # by sequence
-    out = torch.empty_like(q)  # (T, H, D)
-    for i, length in enumerate(batch.k_lens):
-        table = batch.block_tables[i, : math.ceil(length / block_size)]
-        # The first :length saves copying all of a huge block. The second drops empty slots.
-        k = k_pool[table, :length].flatten(0, 1)[:length]  # (length, G, D)
-        v = v_pool[table, :length].flatten(0, 1)[:length]
-        # A long prompt's scores would fill the memory, so take 128 queries at a time.
-        for rows in rows_of[i].split(128):
-            out[rows] = causal_attention(q[rows], k, v, batch.positions[rows])
-    return out
+    block_size = k_pool.shape[1]  # a pool is (blocks, block_size, G, D)
+    out = []
+    for index, query in enumerate(q.split(batch.q_lens)):  # one sequence at a time
+        # This is `translate`, for all the sequence's tokens at once.
+        positions = torch.arange(batch.k_lens[index], device=q.device)
+        blocks = batch.block_tables[index, positions // block_size]
+        offsets = positions % block_size
+        k = k_pool[blocks, offsets]  # (keys, G, D)
+        v = v_pool[blocks, offsets]
+        out.append(causal_attention(query, k, v))
+    return torch.cat(out)  # (T, H, D)
 
 
 class KVCache:
@@ -192,7 +206,7 @@ class KVCache:
 
 # ---- 2. Scheduling: who runs in the next step ----------------------------------------
 
-MAX_BATCH_TOKENS = 1024  # a step with this many starts no more prompts, to bound its memory
+MAX_BATCH_TOKENS = 1024  # once a step has so many new tokens, no more prompts join it
 
 
 @dataclass
@@ -215,14 +229,14 @@ class Scheduler:
 
     def schedule(self) -> list[Sequence]:
         """Give the running sequences slots, oldest first. Then start others."""
-        served = 0
-        while served < len(self.running):
-            has_slots = self.blocks.allocate(self.running[served])
+        unserved = deque(self.running)
+        while unserved:
+            has_slots = self.blocks.allocate(unserved[0])
             if has_slots:
-                served += 1
-            else:
-                self.preempt(self.running[-1])  # the youngest, which may be this very one
-        new_tokens = len(self.running)  # they have one each
+                unserved.popleft()
+            else:  # the pool has run out. The youngest gives way, so the oldest can finish.
+                self.preempt(unserved.pop())
+        new_tokens = len(self.running)  # each running sequence has one new token
         while self.waiting and new_tokens < MAX_BATCH_TOKENS:
             seq = self.waiting[0]
             has_slots = self.blocks.allocate(seq)
@@ -257,7 +271,7 @@ class Scheduler:
 def decode(
     model: Model, scheduler: Scheduler, cache: KVCache, stop_tokens: set[int]
 ) -> Iterator[Sequence]:
-    """A sequence computes its prompt in one step (prefill), then a token a step (decode)."""
+    """Take steps until every sequence is finished, and yield each one when it ends."""
     while scheduler.waiting or scheduler.running:
         seqs = scheduler.schedule()  # 1. choose the batch, and give its tokens slots
         batch = Batch(seqs, scheduler.blocks.block_size, model.device)
@@ -266,13 +280,13 @@ def decode(
         next_tokens = logits.argmax(-1).tolist()  # 3. take the likeliest next tokens
         for seq, token in zip(seqs, next_tokens, strict=True):
             seq.num_computed = len(seq.tokens)
-            seq.tokens.append(token)
+            seq.tokens.append(token)  # it has no key or value yet: the next step's new token
             if token in stop_tokens or len(seq.tokens) >= seq.max_length:
                 yield seq  # finished: the caller prints it
                 scheduler.stop(seq)
 
 
-# ---- On a GPU. A first reading may skip this, and all that follows. ------------------
+# ---- On a GPU. A first reading may skip from here to `main`. -------------------------
 
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 DEVICE = "cuda" if CAPABILITY >= (7, 5) else "cpu"  # torch has no code for cards before the T4
@@ -288,7 +302,11 @@ def flash_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> 
     # for all the query heads that share it.
     decoding = max(batch.q_lens) == 1
     out = varlen_attn(
-        *(q, k_pool, v_pool, batch.cu_seqlens_q, batch.cu_seqlens_k),
+        q,
+        k_pool,
+        v_pool,
+        batch.cu_seqlens_q,
+        batch.cu_seqlens_k,
         max_q=max(batch.q_lens),
         max_k=max(batch.k_lens),
         seqused_k=batch.cu_seqlens_k.diff(),
@@ -430,6 +448,7 @@ def main() -> int:
 
     stats = scheduler.stats
     tokens = sum(len(seq.tokens) - len(seq.prompt) for seq in seqs)
+    # Fragmented memory is set aside in a block, but holds no token.
     empty_mb = stats.empty_slots / stats.steps * slot_bytes / 1e6  # in the average step
     held_mb = stats.held_slots / stats.steps * slot_bytes / 1e6
     print(
@@ -437,7 +456,7 @@ def main() -> int:
         f"{stats.peak_running:,} at once, {stats.preemptions:,} preemptions\n"
         f"Throughput: {tokens:,} tokens in {seconds:.1f} s, {tokens / seconds:,.0f} tokens/s\n"
         f"Fragmented Memory: {empty_mb:.2f} MB ({empty_mb / held_mb:.1%}) of the {held_mb:.2f} MB "
-        f"set aside, {empty_mb / 1000 / args.kv_gb:.1%} of the {args.kv_gb:.2f} GB budget"
+        f"set aside, {empty_mb / 1000 / args.kv_gb:.1%} of the {args.kv_gb:.3g} GB budget"
     )
     return 0 if len(seqs) == args.requests else 1
 

@@ -130,9 +130,15 @@ def test_a_stop_token_ends_an_answer(tiny):
 
 
 def test_a_long_prompt_is_scored_a_part_at_a_time(tiny):
-    with mock.patch.object(minimal, "causal_attention", wraps=minimal.causal_attention) as spy:
+    queries = []
+
+    def softmax(scores, axis):
+        queries.append(scores.shape[1])
+        return torch.softmax(scores, axis)
+
+    with mock.patch.object(torch.Tensor, "softmax", softmax):
         assert answer(tiny, [tokens(900)], 2, 60, 16)[0] == [greedy(tiny, tokens(900), 2)]
-    assert max(len(call.args[0]) for call in spy.call_args_list) <= 128
+    assert max(queries) == 128
 
 
 def test_many_requests_do_not_start_in_one_step():
