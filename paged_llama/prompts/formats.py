@@ -27,7 +27,7 @@ _JSON_STRING = re.compile(r'"(\\.|[^"\\])*"')
 _JSON_LINE = re.compile(r"""[\[{]|\{\s*["'].*\},?""")  # a lone bracket, or a whole object
 _PROSE = re.compile(r"[,;] |[.?!]$")  # a space after a comma, or a sentence's end
 _CODE_NAME = re.compile(r"[a-z]+(_[a-z]+)+")  # such as max_tokens
-_BARE_NAMES = re.compile(r"[a-z_]+([,;\t][a-z_\d]+)+", re.IGNORECASE)  # such as id,title
+_BARE_NAMES = re.compile(r"[a-z_ ]+([,;][a-z_][a-z_\d ]*)+", re.IGNORECASE)  # such as id,title
 
 _HOW_TO_SEND_TEXT = 'write each prompt as {"prompt": "..."} in a .jsonl file'
 
@@ -82,8 +82,9 @@ def _header_in_text(file: TextFile, names: Collection[str]) -> tables.Header | N
     lines = file.preview.split("\n")
     header = tables.find_header(lines[:HEADER_LINES_IN_TEXT], names, DELIMITERS_IN_TEXT)
     if header is None:
-        if _BARE_NAMES.fullmatch(lines[0]) and _next_line_is_as_wide(lines, 0):
-            cause = f"{lines[0][:60]!r} may be a header, but has no name that we know"
+        like_columns = "\t" in lines[0].strip() or _BARE_NAMES.fullmatch(lines[0])
+        if like_columns and _next_line_is_as_wide(lines, 0):
+            cause = f"{lines[0][:60]!r} may be a header or a row, but has no name that we know"
             ways = f"choose a column with --prompt-field, or {_HOW_TO_SEND_TEXT}"
             raise file.error(1, f"{cause}; {ways}")
         return None

@@ -58,7 +58,7 @@ class _PromptReader:
         self.found = 0  # prompts, with those beyond the number asked for
         self.skipped = 0
         self.unused_settings: set[str] = set()
-        self.rows_with_limits: list[totals.Row] = []
+        self.rows: list[totals.Row] = []  # if the file is a table
         self.text_on_line: dict[int, str] = {}  # the prompt of each of those rows
 
     def read(self, count: int) -> None:
@@ -86,16 +86,17 @@ class _PromptReader:
             return parse_record(record.value, self.field)
         row = fields_of(record.value)
         prompt = parse_record(record_of_row(row, delimiter, self.field), self.field)
-        if prompt and prompt.messages and prompt.max_tokens:
+        if prompt and prompt.messages:
             text = prompt.messages[-1]["content"]
             label = totals.label_of(row, LIMIT_FIELDS) or text
-            self.rows_with_limits.append(totals.Row(record.line, label, (prompt.max_tokens,)))
+            amounts = (prompt.max_tokens or 0,)
+            self.rows.append(totals.Row(record.line, label, amounts))
             self.text_on_line[record.line] = text
         return prompt
 
     def _refuse_totals(self) -> None:
         """Token limits such as 10, 20 and 30 add up by chance, so the text must be a label too."""
-        found = totals.find_totals(self.rows_with_limits)
+        found = totals.find_totals(self.rows)
         if found and _is_like_a_label(self.text_on_line[found.line]):
             advice = "remove it, or if it is a prompt, end it with a full stop"
             raise self.source.file.error(found.line, f"{found}; {advice}")

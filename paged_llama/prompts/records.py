@@ -23,7 +23,7 @@ SYSTEM_FIELDS = ("system", "system_prompt")
 APPENDED_FIELDS = ("input", "context")  # what an instruction or a question is about
 # These often hold a part of the task too, but data sets do not agree on how to join it.
 PASSAGE_FIELDS = ("body", "passage", "paragraph", "story", "article", "document")
-CHOICE_FIELDS = ("choices", "options")
+CHOICE_FIELDS = ("choices", "options", "b", "option_b")  # MMLU has columns A, B, C and D
 
 
 @dataclass(frozen=True)
@@ -136,11 +136,19 @@ def _parts_of_task(fields: Fields, key: str) -> list[str]:
         parts.insert(0, text_of(fields["body"]))
     for name in APPENDED_FIELDS:  # Alpaca, Dolly
         if name != key:
-            parts.append(text_of(fields.get(name)))
+            parts.append(_appended_text(fields, name, key))
     instances = fields.get("instances")
     if isinstance(instances, list) and instances:  # Self-Instruct
         parts.append(text_of(fields_of(instances[0]).get("input", instances[0])))
     return parts
+
+
+def _appended_text(fields: Fields, name: str, key: str) -> str:
+    try:
+        return text_of(fields.get(name))
+    except BadInput:
+        ways = f"make it text, or send {key} alone with --prompt-field {key}"
+        raise BadInput(f"{name} belongs to the prompt, but is not text; {ways}") from None
 
 
 def _refuse_half_a_task(fields: Fields, key: str, task: str) -> None:

@@ -51,7 +51,7 @@ def _is_numbered(row: Row) -> bool:
 
 
 def _summarises(row: Row, body: Sequence[Row]) -> bool:
-    if len(body) < 2:
+    if len(body) < 2 or not any(row.amounts):
         return False
     labelled = row.label is not None
     if labelled and (_is_numbered(row) or any(other.label == row.label for other in body)):

@@ -128,6 +128,9 @@ def _length(fields: Fields, keys: Sequence[str], delimiter: str | None) -> int:
         if key in fields:
             text = str(fields[key]).strip()
             length = whole_number(text, delimiter)
+            if not text and delimiter:
+                cause = "a length is missing; separate the cells with commas, semicolons or tabs"
+                raise BadInput(f"{cause}, and fill {key}")
             if length is None:
                 raise wrong_value(f"{key} must be a whole number, such as 1500", text)
             return length

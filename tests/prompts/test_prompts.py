@@ -333,7 +333,7 @@ def test_a_lone_column_keeps_its_commas(read, name):
     "lines",
     [
         ["Hello, world", "Yes, please", "No, thanks"],
-        ["Translate\tgood day", "Summarize\tthe cat sat"],
+        ["Translate\tgood day", "Summarize the cat sat"],
         ["Is 1,000 large?", "Is 2,000 larger?"],
         ["Hi", "Sort these: apple,text,pear", "Bye"],
         ["Name a fruit.", '{"a": 1} is what format?', '["b", "a"] sorted, please'],
@@ -358,6 +358,7 @@ def test_a_prompt_may_begin_like_a_comment(read, name):
         "prompt,max_tokens\nWhy?,10\nHow?,21\nMittelwert,16",
         "max_tokens,prompt\n10,Why?\n20,How?\n30,Grand Total:",
         "id,prompt,max_tokens\n1,Why?,10\n2,How?,20\n,Longest,20",
+        "id,prompt,cost\n1,Why?,0.1\n2,How?,0.2\n,Total,0.3",
     ],
 )
 def test_a_row_of_totals_is_not_a_prompt(read, table):
@@ -385,6 +386,21 @@ def test_a_list_in_a_cell(read, column, cell, text):
     file = io.StringIO()
     csv.writer(file).writerows([["id", column, "remark"], [1, cell, "nan"]])
     assert read(file.getvalue(), "p.csv") == asking(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("p.txt", "User Prompt\tExpected Answer\nWhat is 2+2?\t4", "may be a header"),
+        ("p.txt", "User Prompt,Expected Answer\nWhat is 2+2?,4", "may be a header"),
+        ("p.txt", "What is 2+2?\t4\nAnd 3+3?\t6", "may be a header or a row"),
+        ("p.csv", "Question,A,B,C,D\nWhich flies?,Cod,Bat,Eel,Ox", "part of the prompt"),
+        ("p.jsonl", '{"question": "Who?", "context": {"title": ["x"]}}', "--prompt-field question"),
+    ],
+)
+def test_columns_that_would_be_sent_or_lost_unnoticed(read, name, data, cause):
+    with pytest.raises(BadInput, match=cause):
+        read(data, name)
 
 
 def test_a_role_that_is_not_a_turn_of_a_chat(read):
