@@ -375,12 +375,11 @@ def test_naive_loses_in_every_frame(show, name):
 def test_only_blocks_in_several_tables_are_called_shared(show):
     page = show("tight")
     event = go_to_first(page, "reused")
-    marks = [page.locator("#pool .tile").nth(block) for block in [0, *event["blocks"]]]
-    assert [mark.locator(".note").text_content() for mark in marks] == [
-        "=",
-        *"~" * (len(marks) - 1),
-    ]
-    assert ["shared" in mark.get_attribute("class") for mark in marks].count(True) == 1
+    signs = texts(page, "#pool .tile .note")
+    holders = texts(page, "#pool .tile > b")
+    seen = {(signs[block], holders[block]) for block in event["blocks"][1:]}
+    assert seen == {("~", page.text_content("#chosen"))}
+    assert texts(page, "#pool .shared .note") == ["="]  # block 0, which every prompt begins with
     assert 0 < page.locator("#logical .fresh").count() <= 16
 
 
@@ -690,6 +689,15 @@ def test_skipped_rows_of_the_pool_are_named_and_a_click_shows_them(show):
     assert visible == [True, False, False, True]
     marker.click()
     assert tiles.nth(first).is_visible() and page.locator("#pool .skipped").count() == 0
+
+
+def test_a_pool_that_scrolls_says_which_blocks_are_in_view(show):
+    page = show("large", link="#step=7")
+    first, last = map(int, re.findall(r"\d+", page.inner_text("#in-view")))
+    assert 0 < first <= page.evaluate("addressedToken().block") <= last
+    page.evaluate("byId('pool').scrollTop = 0")
+    page.wait_for_selector("#in-view:has-text('↕ 0')")
+    assert not show("tight").is_visible("#in-view")
 
 
 def test_a_phone_shows_one_view_at_a_time_and_the_answer_follows_its_text(record, show):

@@ -1,14 +1,5 @@
 // The arrows from the block table's entries to their physical blocks.
 
-/** How far down the window a row's middle is, or null if its box does not show it. */
-function visibleMiddle(row, box) {
-  if (row.hidden) return null;
-  const { top, height } = row.getBoundingClientRect();
-  const middle = top + height / 2;
-  const shown = box.getBoundingClientRect();
-  return middle >= shown.top && middle <= shown.bottom ? middle : null;
-}
-
 function arrow(from, to, width) {
   const tip = width - 1;
   const curve = `M0 ${from} C${width / 2} ${from} ${width / 2 - 6} ${to} ${tip - 6} ${to}`;

@@ -23,7 +23,12 @@ function drawPaged() {
   drawPool(table, marks);
   revealInTable();
   revealInPool();
+  drawAfterScrolling();
+}
+
+function drawAfterScrolling() {
   drawArrows();
+  drawRangeInView();
 }
 
 function show() {
@@ -68,7 +73,7 @@ function connectButtons() {
 function connectPage() {
   // Pausing on the click would be too late: a step after the press replaces what is being clicked.
   for (const id of ["events", "logical", "pool"]) byId(id).onpointerdown = pause;
-  for (const id of ["logical", "pool"]) byId(id).onscroll = drawArrows;
+  for (const id of ["logical", "pool"]) byId(id).onscroll = drawAfterScrolling;
   document.addEventListener("mousedown", (event) => {
     // A clicked button does not keep the focus, so that Space goes on playing and pausing.
     if (!event.target.closest("button")) return;

@@ -18,6 +18,15 @@ function reveal(box, target) {
   box.scrollBy(distance(ACROSS), distance(DOWN));
 }
 
+/** How far down the window a row's middle is, or null if its box does not show it. */
+function visibleMiddle(row, box) {
+  if (row.hidden) return null;
+  const { top, height } = row.getBoundingClientRect();
+  const middle = top + height / 2;
+  const shown = box.getBoundingClientRect();
+  return middle >= shown.top && middle <= shown.bottom ? middle : null;
+}
+
 function unfold(box) {
   for (const marker of box.querySelectorAll(".skipped")) marker.remove();
   for (const row of box.querySelectorAll(":scope > [hidden]")) row.hidden = false;
@@ -29,7 +38,7 @@ function fold(box, rows, label) {
   marker.title = `Show ${label}`;
   marker.onclick = () => {
     unfold(box);
-    drawArrows();
+    drawAfterScrolling();
   };
   rows[0].before(marker);
   for (const row of rows) row.hidden = true;

@@ -76,3 +76,14 @@ function updateTile(block, isInTable, mark) {
   const names = holders.map((index) => sequences[index].name).join(", ");
   tile.title = `Block ${number}: ${names || status}, ${filled} of ${counted(blockSize, "slot")}`;
 }
+
+/** Says which part of a pool that scrolls is in view, as many browsers hide their scroll bars. */
+function drawRangeInView() {
+  const pool = byId("pool");
+  byId("in-view").textContent = "";
+  if (!poolLayout.tiled || pool.scrollHeight <= pool.clientHeight) return;
+  const isInView = (shelf) => visibleMiddle(shelf, pool) !== null;
+  const first = poolRows.findIndex(isInView) * poolLayout.blocksPerRow;
+  const end = (poolRows.findLastIndex(isInView) + 1) * poolLayout.blocksPerRow;
+  byId("in-view").textContent = `↕ ${first}–${Math.min(end, numBlocksDrawn) - 1} shown`;
+}
