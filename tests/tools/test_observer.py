@@ -155,7 +155,7 @@ def test_a_students_copy_of_the_script_is_watched_and_replayed(tiny, tmp_path, v
     path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
     environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
     flags = ["--model", tiny, "--device", "cpu", "--attention", "torch", "--ignore-eos"]
-    flags += ["--prompt", "Hi", "--prompt", "Ho", "--samples", 2, "--max-new-tokens", 12]
+    flags += ["--prompt", "Hey", "--prompt", "Hoy", "--samples", 2, "--max-new-tokens", 12]
     flags += ["--block-size", 4, "--num-blocks", 14]
     page = tmp_path / "page.html"
     done = process("-c", BOTH_COMMANDS, page, *flags, cwd=folder, env=environment)

@@ -380,7 +380,8 @@ def test_only_blocks_in_several_tables_are_called_shared(show):
     seen = {(signs[block], holders[block]) for block in event["blocks"][1:]}
     assert seen == {("~", page.text_content("#chosen"))}
     assert texts(page, "#pool .shared .note") == ["="]  # block 0, which every prompt begins with
-    assert 0 < page.locator("#logical .fresh").count() <= 16
+    found = 16 * len({0, *event["blocks"]})
+    assert page.locator("#logical .fresh").first.get_attribute("data-position") == str(found)
 
 
 def test_a_block_that_no_table_leads_to_says_what_it_holds(show):
@@ -692,7 +693,8 @@ def test_skipped_rows_of_the_pool_are_named_and_a_click_shows_them(show):
 
 
 def test_a_pool_that_scrolls_says_which_blocks_are_in_view(show):
-    page = show("large", link="#step=7")
+    page = show("large")
+    page.evaluate("goTo(frames.findLastIndex(({ moment }) => moment === 'computed'))")
     first, last = map(int, re.findall(r"\d+", page.inner_text("#in-view")))
     assert 0 < first <= page.evaluate("addressedToken().block") <= last
     page.evaluate("byId('pool').scrollTop = 0")

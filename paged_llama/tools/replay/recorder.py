@@ -54,8 +54,7 @@ class History(Generic[State]):
 
     @property
     def latest(self) -> State:
-        _, state = self.changes[-1]
-        return state
+        return self.changes[-1][1]
 
     def set(self, frame: int, state: State) -> None:
         if not self.changes or state != self.latest:

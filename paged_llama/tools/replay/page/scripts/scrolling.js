@@ -44,23 +44,29 @@ function fold(box, rows, label) {
   for (const row of rows) row.hidden = true;
 }
 
+/** The pixels that are saved by folding the rows from `first` up to but not including `end`. */
+function savingOf(rows, first, end, axis) {
+  const from = rows[first - 1].getBoundingClientRect()[axis.end];
+  const to = rows[end].getBoundingClientRect()[axis.start];
+  return to - from - axis.marker * pixelsPerRem();
+}
+
 /**
- * The runs of rows that lie between some kept rows, with the pixels that folding each would save.
+ * The runs of rows that lie between some kept rows and are worth folding.
  * `extent` is the distance from the first kept row to the last, with nothing folded.
  */
 function measureGaps(rows, kept, axis) {
-  const edge = (row, side) => rows[row].getBoundingClientRect()[side];
-  const marker = axis.marker * pixelsPerRem();
   const sorted = kept.toSorted((one, other) => one - other);
   const gaps = [];
   for (let place = 1; place < sorted.length; place++) {
-    const above = sorted[place - 1];
-    const below = sorted[place];
-    const saving = edge(below, axis.start) - edge(above, axis.end) - marker;
-    if (saving > 0) gaps.push({ first: above + 1, end: below, saving });
+    const first = sorted[place - 1] + 1;
+    const end = sorted[place];
+    const saving = savingOf(rows, first, end, axis);
+    if (saving > 0) gaps.push({ first, end, saving });
   }
-  const extent = edge(sorted.at(-1), axis.end) - edge(sorted[0], axis.start);
-  return { gaps, extent };
+  const from = rows[sorted[0]].getBoundingClientRect()[axis.start];
+  const to = rows[sorted.at(-1)].getBoundingClientRect()[axis.end];
+  return { gaps, extent: to - from };
 }
 
 /** As many of the wanted rows as a box has room for, if all that lies between them is folded. */
@@ -88,7 +94,9 @@ function showRows(box, rows, wanted, nameRows) {
   let excess = extent - room;
   for (const gap of gaps.toSorted((one, other) => other.saving - one.saving)) {
     if (excess <= 0) break;
-    fold(box, rows.slice(gap.first, gap.end), nameRows(gap.first, gap.end));
+    let end = gap.end; // no more of the gap is folded than is needed
+    while (savingOf(rows, gap.first, end - 1, axis) >= excess) end--;
+    fold(box, rows.slice(gap.first, end), nameRows(gap.first, end));
     excess -= gap.saving;
   }
   for (const row of kept.toReversed()) reveal(box, rows[row]);
