@@ -43,7 +43,7 @@ class QueueState(NamedTuple):
     num_waiting: int
 
 
-State = TypeVar("State", SequenceState, BlockState, QueueState)
+State = TypeVar("State", bound=tuple[object, ...])  # one of the three above
 
 
 class History(Generic[State]):
