@@ -170,14 +170,19 @@ def test_ctrl_c_leaves_nothing_behind(job, finished_answers, moment):
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_the_wait_for_a_worker_that_freezes_while_they_connect(job, folder):
+@pytest.mark.parametrize("event", ["a death", "Ctrl-C"])
+def test_the_wait_for_a_worker_that_freezes_while_they_connect_can_end(job, folder, event):
     job.follower.suspend()
     [meeting_place] = folder.glob("tmp*")
     (meeting_place / "1.ready").touch()  # as if it had got that far
     eventually((meeting_place / "store").exists)
     time.sleep(0.5)  # until worker 0 waits inside torch
-    os.killpg(job.leader.pid, signal.SIGINT)
-    assert_one_message(job.result(), 130, "interrupted")
+    if event == "Ctrl-C":
+        os.killpg(job.leader.pid, signal.SIGINT)
+        assert_one_message(job.result(), 130, "interrupted")
+    else:
+        job.follower.kill()
+        assert_one_message(job.result(), 1, "worker 1 was killed by signal 9")
 
 
 @pytest.mark.slow
