@@ -231,16 +231,22 @@ def test_parts_1_and_2_run_the_model_on_the_plain_pool(student, flags, tiny, mon
     assert result.stats["preemptions"] and not result.stats["cached_prompt_tokens"]
 
 
+def test_a_finished_lab_shares_blocks(student, flags, tiny, monkeypatch):
+    grade_in_this_process(monkeypatch)
+    result = run_file(student(solved()), *flags, "--samples", 2)
+    assert result.answers == [[greedy(tiny, prompt, 20)] * 2 for prompt in PROMPTS]
+    assert all(result.stats[n] for n in ("preemptions", "cached_prompt_tokens", "copied_blocks"))
+
+
 @pytest.mark.slow
-def test_a_finished_lab_shares_blocks_from_an_installed_wheel(
-    student, flags, tiny, installed, tmp_path
-):
+def test_the_lab_works_from_an_installed_wheel(student, flags, installed, tmp_path):
     env = os.environ | {"PYTHONPATH": str(installed)}
     assert process("-m", "paged_llama", "lab", "fresh", cwd=tmp_path, env=env).status == 0
     assert (tmp_path / "fresh" / "llama3-paged.py").read_text("utf-8") == BLANK
-    result = process(student(solved()), *flags, "--samples", 2, cwd=tmp_path, env=env)
-    assert result.answers == [[greedy(tiny, prompt, 20)] * 2 for prompt in PROMPTS]
-    assert all(result.stats[n] for n in ("preemptions", "cached_prompt_tokens", "copied_blocks"))
+    # float16 needs no CPU kernel, which this copy of the package would have to compile again.
+    flags += ["--samples", 2, "--dtype", "float16"]
+    result = process(student(solved()), *flags, cwd=tmp_path, env=env)
+    assert result.status == 0 and result.stats["copied_blocks"], result.err
 
 
 @pytest.mark.slow

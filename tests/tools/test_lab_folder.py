@@ -12,6 +12,8 @@ from paged_llama.tools.lab.stages import PAGED
 
 PROMPTS = [tokens(18) + tokens(count) for count in (2, 9, 5)]
 POLICIES = "paged_llama.extras.policies"
+TOO_NEW_FOR_VERSION_1 = {"graphs", "parallel", "speculate", "window"}
+TOO_NEW_FOR_VERSION_1 |= {"replay window", "replay speculate"}
 
 # The package imports the script once, so a folder needs a process. It runs many commands there.
 RUN_COMMANDS = """
@@ -54,13 +56,13 @@ def commands(tiny, tmp_path):
 
 
 def test_every_command_is_tried(commands):
-    assert COMMANDS.keys() - commands.keys() == {"lab", "serve"}  # see the tests at the end
+    assert COMMANDS.keys() - commands.keys() == {"lab", "serve"}  # these are tried further down
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "refused"),
-    [(1, {"parallel", "speculate", "window", "replay window", "replay speculate"}), (2, set())],
+    [(1, TOO_NEW_FOR_VERSION_1), (2, set())],
 )
 def test_in_a_solved_folder_of_an_earlier_version(commands, tiny, tmp_path, version, refused):
     results = run_inside(tmp_path, stored(version, "solved"), commands)

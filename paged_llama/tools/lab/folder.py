@@ -23,6 +23,7 @@ INDEPENDENT = {"lab", "vattention"}
 # What a lesson needs beyond a finished lab: parts that the first labs did not have, and helpers
 # that it overrides, which a student may have done without.
 LESSON_NEEDS = {
+    "graphs": ["KVCache.compute(batch)"],
     "parallel": ["KVCache.compute(batch)"],
     "speculate": ["KVCache.compute(batch)"],
     "window": ["Scheduler.chunk", "BlockManager.share", "BlockManager.give_back"],
