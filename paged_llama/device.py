@@ -99,9 +99,10 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 def memory(device: torch.device) -> tuple[int, int]:
     """Bytes that this process could take now, and bytes in all."""
     if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        kept_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return free + kept_by_torch, total
+        # torch keeps freed memory for reuse. Only what it can hand back counts as free: the rest
+        # lies in gaps between live tensors, where a large cache would not fit.
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)
 
     system = psutil.virtual_memory()
     if sys.platform == "darwin":

@@ -154,8 +154,8 @@ def _large_blocks_line(run: Run) -> str:
                 held += slots
                 empty += slots - length
     return (
-        f"That is with blocks of {run.block_size:,}, as flash-attn takes none under "
-        f"{run.kernel.block_multiple}. With --block-size {small} it is about {empty / held:.0%}."
+        f"The cause: flash-attn needs blocks of at least {run.kernel.block_multiple} tokens. "
+        f"--block-size {small} wastes about {empty / held:.0%}."
     )
 
 

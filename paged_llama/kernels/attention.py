@@ -1,24 +1,32 @@
 """The attention function that a script calls, for the kernel that was chosen.
 
 Each script has two attention functions of its own, for `--attention torch` and `--attention
-flash`. Every other kernel is a module in this folder with the same function, a `Kernel`.
+flash`. Every other kernel is a module in this folder whose function `attention` is a `Kernel`.
 
 Shapes: T new tokens in a step, S sequences, H query heads, G key/value heads, D head size.
 """
 
 import importlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from paged_llama.base.errors import BadInput, first_line
 from paged_llama.kernels.backends import BACKENDS
 
+# On an H100 torch would prefer cuDNN's attention, which builds a plan for each new length. In
+# decoding, every step has a new length.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
 
 class Kernel(Protocol):
+    """Attention for a whole step. Returns (T, H, D)."""
+
     def __call__(
         self,
         q: Tensor,  # (T, H, D): the new tokens of all sequences, end to end
@@ -60,7 +68,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q = q.unflatten(1, (kv_heads, group)).movedim(0, 2)  # (G, group, new, D)
     k = k.transpose(0, 1)[:, None].expand(-1, group, -1, -1)  # (G, group, all, D)
     v = v.transpose(0, 1)[:, None].expand(-1, group, -1, -1)
-    out = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+    with sdpa_kernel(WITHOUT_CUDNN) if q.is_cuda else nullcontext():
+        out = functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
     return out.movedim(2, 0).flatten(1, 2)  # (new, H, D)
 
 

@@ -20,6 +20,7 @@ from benchmarks.gpu import LLAMA_3_8B, TOY
 from paged_llama import LLM, naive, paged
 from paged_llama.base.errors import OutOfMemory
 from paged_llama.budget import MemoryNeeds, activation_bytes, left_for_cache
+from paged_llama.device import memory
 from paged_llama.kernels import blockwise, choice, slab_attention
 from paged_llama.model.checkpoint import Checkpoint, parameters
 from paged_llama.model.hub import find_model
@@ -243,6 +244,12 @@ def test_memory_that_another_program_takes_meanwhile_gets_one_line(no_flash, tri
             assert_one_message(on_gpu("naive", tiny, 4), 1, "smaller --kv-memory")
 
 
+def test_gaps_between_torchs_tensors_do_not_count_as_free():
+    with pretend.gpu(10**9) as gpu, mock.patch.object(torch.cuda, "memory_allocated", lambda _: 0):
+        gpu.take(4 * 10**8)  # reserved by torch, which cannot hand it back
+        assert memory(CUDA) == (6 * 10**8, 10**9)
+
+
 def test_a_small_run_takes_no_more_than_it_can_use(no_flash, triton, tiny):
     with pretend.gpu():
         result = on_gpu("paged", tiny, 3, "--block-size", 4)
@@ -284,7 +291,7 @@ def test_the_printout_blames_flash_attns_blocks_and_says_what_16_give(inside_tor
     with pretend.gpu():
         large = on_gpu("paged", tiny, 1).out.splitlines()[-1]
         small = on_gpu("paged", tiny, 1, "--block-size", 16).out.splitlines()[-1]
-    promised = re.search(r"blocks of 256, as flash-attn.*--block-size 16 .* (\d+)%", large)[1]
+    promised = re.search(r"flash-attn .* 256 tokens.*--block-size 16 .* (\d+)%", large)[1]
     assert int(promised) == round(float(re.match(r"Fragmented .*\((.*)%\)", small)[1])) > 0
 
 
