@@ -16,7 +16,11 @@ ROOT = Path(__file__).resolve().parent
 PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 INSTALLED = ROOT / ".venv" / "installed"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PRINT_DEVICE = "from paged_llama.device import pick_device; print(pick_device('auto').type)"
+PRINT_DEVICE = """
+from paged_llama.device import pick_device, pick_dtype
+device = pick_device("auto")
+print(device.type, pick_dtype("auto", device))
+"""
 
 
 def check_system() -> None:
@@ -64,14 +68,11 @@ def run(caption: str, line: str, expected_status: int = 0) -> None:
         sys.exit(status or 1)
 
 
-def has_gpu() -> bool:
-    return subprocess.check_output([str(PYTHON), "-c", PRINT_DEVICE], cwd=ROOT).strip() == b"cuda"
-
-
 def compare() -> None:
-    on_gpu = has_gpu()
+    found = subprocess.check_output([str(PYTHON), "-c", PRINT_DEVICE], cwd=ROOT, text=True)
+    device, dtype = found.split()
     flags = ""  # for every command
-    if on_gpu:
+    if device == "cuda":
         flags += " --kv-memory 1.5GB"  # of 16-bit numbers, so as many slots as a CPU's 3 GB
     if (ROOT / "Meta-Llama-3-8B-Instruct").exists():  # which the scripts would take
         flags += f" --model {SMALL_MODEL}"
@@ -85,6 +86,12 @@ def compare() -> None:
         "3. Paged hands the same memory out in small blocks, as they are needed:",
         f"llama3-paged.py 49 --show 0{flags}",
     )
+    if dtype == "torch.bfloat16":  # a GPU that is new enough for flash-attn
+        flags += " --block-size 16"
+        run(
+            "flash-attn needs blocks of 256 tokens. Our Triton kernel takes blocks of 16:",
+            f"llama3-paged.py 49 --show 0{flags}",
+        )
     run(
         "4. The same 28 requests through both. Naive has to take them 7 at a time:",
         f"-m paged_llama compare 28 --max-new-tokens 64 --no-prefix-cache --brief{flags}",

@@ -14,14 +14,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WINDOWS = os.name == "nt"
-# What the README promises of the demo's last 24 lines, in order.
+# What the README promises of the demo's last 30 lines, in order.
 STORY = [
-    r"^Answered: 7 of 7 requests",
     r"^Fragmented Memory: .*\(9\d\.\d%\)",
     r"^out of memory: 8 x ",
     r"\| cpu attention \|",
     r"^Answered: 49 of 49 requests",
     r"^Fragmented Memory: .*\(\d\.\d%\)",
+    r" naive .* tokens/s",
+    r" paged .* tokens/s",
 ]
 
 
@@ -46,7 +47,8 @@ def run(*command: str | Path, cwd: Path, status: int = 0) -> str:
 def expect(output: str, *patterns: str) -> None:
     """End the check unless the output matches each pattern, one after another."""
     for pattern in patterns:
-        if not (match := re.search(pattern, output, re.MULTILINE)):
+        match = re.search(pattern, output, re.MULTILINE)
+        if not match:
             sys.exit(f"FAILED: the output above lacks {pattern!r}")
         output = output[match.end() :]
 
@@ -73,23 +75,30 @@ def check_demo(clone: Path) -> None:
         [sys.executable, "demo.py"] if WINDOWS else ["make", "demo", f"PYTHON={sys.executable}"]
     )
     lines = run(*command, cwd=clone).splitlines()
-    expect("\n".join(lines[-24:]), *STORY)
+    expect("\n".join(lines[-30:]), *STORY)
     if len(lines) > 80:
         sys.exit(f"FAILED: the demo printed {len(lines)} lines")
+    python = program(clone / ".venv", "python")
+    printed = run(python, "llama3-minimal.py", "2", "--max-new-tokens", "8", cwd=clone)
+    expect(printed, "^Answered: 2 of 2 requests")
 
 
 def check_minimal(script: Path, environment: Path) -> None:
     """Alone in a folder, after the one pip line that it gives."""
     alone = Path(shutil.copy(script, environment.parent))
-    pip(environment, *shlex.split(script.read_text("utf-8").split("    pip ")[1].splitlines()[0]))
+    lines = [line.strip() for line in script.read_text("utf-8").splitlines()]
+    pip_line = next(line for line in lines if line.startswith("pip install"))
+    pip(environment, *shlex.split(pip_line)[1:])
     command = program(environment, "python"), alone, "2", "--max-new-tokens", "8"
     expect(run(*command, cwd=alone.parent), "^Answered: 2 of 2 requests")
     alone.unlink()
-    pip(environment, "uninstall", "--yes", "tokenizers")  # the package may take a newer one
+    # Without transformers to hold them back, the package may take newer ones of these.
+    pip(environment, "uninstall", "--yes", "transformers", "tokenizers", "huggingface_hub")
 
 
 def check_commands(environment: Path) -> None:
-    folder, short = environment.parent, ["2", "--max-new-tokens", "8"]
+    folder = environment.parent
+    short = ["2", "--max-new-tokens", "8"]
     for name in ("llama3-naive", "llama3-paged"):
         expect(run(program(environment, name), *short, cwd=folder), "^Answered: 2 of 2 requests")
     tools = program(environment, "paged-llama")
@@ -102,8 +111,8 @@ def check_commands(environment: Path) -> None:
 
 def check_installed(clone: Path) -> None:
     """A git URL, then the wheel, beside a torch and with the newest packages that they allow."""
-    pins = (clone / "constraints.txt").read_text().split()
-    torch = next(pin for pin in pins if pin.startswith("torch=="))
+    pinned = pip(clone / ".venv", "freeze").split()
+    torch = next(pin for pin in pinned if pin.startswith("torch==")).partition("+")[0]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         environment = folder / "environment"

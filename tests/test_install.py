@@ -112,10 +112,19 @@ def test_the_demo_names_an_unsupported_system(monkeypatch, python, macos, machin
         sys.exit("went on")
 
 
-@pytest.mark.parametrize(("device", "budget"), [(b"cpu", []), (b"cuda", ["--kv-memory", "1.5GB"])])
-def test_the_demo_gives_a_gpu_as_many_slots_as_a_cpu(monkeypatch, device, budget):
+@pytest.mark.parametrize(
+    ("found", "budget", "block_sizes"),
+    [
+        ("cpu torch.float32", [], [None]),
+        ("cuda torch.float16", ["--kv-memory", "1.5GB"], [None]),
+        ("cuda torch.bfloat16", ["--kv-memory", "1.5GB"], [None, "16"]),
+    ],
+)
+def test_the_demo_tells_the_same_story_on_a_gpu(monkeypatch, found, budget, block_sizes):
     calls = []
-    monkeypatch.setattr(demo.subprocess, "check_output", lambda *a, **k: device)
-    monkeypatch.setattr(demo, "run", lambda caption, line, status=0: calls.append(line.split()))
+    monkeypatch.setattr(demo.subprocess, "check_output", lambda *a, **k: found)
+    monkeypatch.setattr(demo, "run", lambda caption, line, **_: calls.append(line.split()))
     demo.compare()
     assert calls[1] == ["llama3-naive.py", "8", *budget]
+    paged = [call for call in calls if call[0] == "llama3-paged.py"]
+    assert [call[-1] if "--block-size" in call else None for call in paged] == block_sizes

@@ -145,6 +145,14 @@ def test_49_real_lengths_fit_in_3_gb_with_little_waste():
     assert scheduler.stats.peak_running == 49 and scheduler.stats.fragmented_fraction < 0.04
 
 
+def test_the_readmes_lines_are_those_of_the_scripts():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    excerpts = dict(re.findall(r"```python\n# llama3-(\w+).py\n(.*?)```", readme, re.DOTALL))
+    for name, source in ("naive", NAIVE), ("paged", PAGED):
+        quoted = {line for line in excerpts[name].splitlines() if not line.startswith("#")}
+        assert len(quoted) >= 3 and quoted <= {line.strip() for line in source.splitlines()}
+
+
 def test_the_guides_worked_example():
     failed, tried = doctest.testfile(
         str(ROOT / "docs" / "guide.md"), module_relative=False, encoding="utf-8"
@@ -170,7 +178,7 @@ def test_the_docs_name_every_flag(name):
 
 
 def test_links_between_the_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text("utf-8")):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page

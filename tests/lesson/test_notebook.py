@@ -14,9 +14,11 @@ def notebook():
     return nbformat.read(ROOT / "paged-attention.ipynb", as_version=4)
 
 
-def test_it_is_kept_without_outputs(notebook):
+def test_it_is_saved_with_its_outputs(notebook):
     nbformat.validate(notebook)
-    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+    outputs = {cell.id: cell.outputs for cell in notebook.cells if cell.cell_type == "code"}
+    assert [name for name, shown in outputs.items() if not shown] == ["install"]
+    assert "image/png" in outputs["sweep"][-1].data
 
 
 @pytest.mark.slow
@@ -31,6 +33,8 @@ def test_its_cells_show_what_its_text_says(notebook, tmp_path, monkeypatch):
     assert "Answered: 7 of 7" in text["naive-7"]
     assert "out of memory: 8 x" in text["naive-8"]
     assert "Answered: 49 of 49 requests, 49 at once" in text["paged-49"]
+    assert "naive runs out after 3" in text["sweep"] and "paged preempts at" in text["sweep"]
+    assert "image/png" in outputs["sweep"][-1].data
     assert "block table [0, 3]" in text["allocate"]
     assert outputs["translate"][-1].data["text/plain"] == "(3, 0)"
     assert re.search(r" 1 +running +\[0, 1\] +running +\[0, 2\]", text["steps"])

@@ -88,7 +88,7 @@ def test_a_script_gives_the_tokens_of_linux(windows, script):
 
 def test_the_minimal_script_gives_the_text_of_linux(windows):
     line = "llama3-minimal.py", *SHORT
-    ours, theirs = (run(*line).out.partition("Speed:")[0] for run in (windows, linux))
+    ours, theirs = (run(*line).out.partition("Throughput:")[0] for run in (windows, linux))
     assert ours == theirs and "Answered: 2 of 2" in ours
 
 
@@ -171,5 +171,5 @@ def test_the_demo(windows, bare):
     story = "Answered: 7 of 7 .*out of memory: 8 x .*cpu attention.*Answered: 49 of 49 "
     out = bare("demo.py", stderr=subprocess.STDOUT).out
     assert re.search(story, out, re.DOTALL)
-    naive, paged = map(float, re.findall(r"Fragmented Memory: .*\((.*)%\)", out))
+    naive, paged = map(float, re.findall(r"Fragmented Memory: .*?\((.*?)%\)", out))
     assert naive > 90 and paged < 10
