@@ -163,7 +163,7 @@ def decode(run: Run, slab: Tensor, requests: list[Request]) -> Iterator[list[int
         for row, new_tokens in work.items():
             cached[row] += len(new_tokens)
 
-        # The waste is every slot that neither holds a token nor awaits one of a prompt.
+        # For the `Fragmented Memory` line: a slot is empty unless a known token needs it.
         used = sum(max(cached[row], len(request.prompt)) for row, request in enumerate(requests))
         run.stats.record(len(requests), held, empty=held - used)
 
@@ -189,4 +189,5 @@ def generate(run: Run) -> Iterator[list[int]]:
 
 
 if __name__ == "__main__":
+    # cli.main parses the flags, builds a Run, steps through generate(run), and prints.
     cli.main("naive", generate)

@@ -377,14 +377,14 @@ class Scheduler:
         seq.status = Status.FINISHED
 
     def measure(self) -> None:
-        """Count the waste: the slots after each sequence's last token."""
+        """For the `Fragmented Memory` line: count the empty slots at each table's end."""
         block_size = self.blocks.block_size
         held = (self.blocks.num_blocks - len(self.blocks.free)) * block_size
         empty_slots = {}  # by last block, so that a shared one counts once
         for seq in self.running:
             slots = len(seq.block_table) * block_size
             empty_slots[seq.block_table[-1]] = max(slots - len(seq.tokens), 0)
-        saved = spared(self.running, block_size, held)
+        saved = spared(self.running, block_size, held)  # slots, by sharing (part 3)
         self.stats.record(len(self.running), held, sum(empty_slots.values()), saved)
 
     # The rest of this class belongs to part 3: several answers from one prefill.
@@ -568,4 +568,5 @@ def generate(run: Run) -> Iterator[Work]:
 
 
 if __name__ == "__main__":
+    # cli.main parses the flags, builds a Run, steps through generate(run), and prints.
     cli.main("paged", generate)

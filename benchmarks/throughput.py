@@ -260,7 +260,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     with cli.guard(), tempfile.TemporaryDirectory() as scratch:
-        check_output("--plot", args.plot, args.prompts)
+        check_output("--plot", args.plot, inputs=[args.prompts])
         if args.baseline and not (args.baseline / "paged_llama").is_dir():
             raise BadInput(f"--baseline {args.baseline} is not a checkout of this project")
         args.converted = args.converted or Path(scratch)

@@ -93,24 +93,26 @@ COMMANDS = {
 }
 
 
-def make_parser(words: list[str]) -> Parser:
-    """A parser that lists every command, and knows the flags of the one that `words` begin with."""
+def make_parser(argv: list[str]) -> Parser:
+    """A parser that lists every command, and knows the flags of the one that `argv` begins with."""
     parser = Parser(prog="paged-llama", description="Tools and further lessons on paging")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         subparser = subparsers.add_parser(
             name, help=command.summary, description=command.summary, allow_abbrev=False
         )
-        if words[:1] == [name]:
+        if argv[:1] == [name]:
             add_flags = resolve_name(command.add_flags)
             add_flags(subparser)
     return parser
 
 
 def main() -> NoReturn:
-    with guard(at_once=True):
+    with guard():
         args = make_parser(sys.argv[1:]).parse_args()
-        with explain_missing_parts(args):  # in a lab folder, a student's script is imported
+        # In a student's lab folder, commands import the student's own llama3-paged.py. If that
+        # lacks a function which the command needs, this prints one line and no traceback.
+        with explain_missing_parts(args):
             command_main = resolve_name(COMMANDS[args.command].main)
             sys.exit(command_main(args))
 

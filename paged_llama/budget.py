@@ -30,6 +30,10 @@ class Footprint:
     shard: Callable[[Config], Config] = lambda config: config  # a worker's part of the model
     workers_on_device: int = 1
 
+    def bytes_per_token(self, config: Config, dtype: torch.dtype) -> int:
+        """What a token takes in this process's cache."""
+        return self.kv_bytes_per_token(self.shard(config), dtype)
+
 
 @dataclass(frozen=True)
 class MemoryNeeds:
@@ -47,7 +51,7 @@ class MemoryNeeds:
 def activation_bytes(
     config: Config, device: torch.device, dtype: torch.dtype, step_tokens: int
 ) -> int:
-    """The memory to keep free for a step. A GPU cannot swap, so there it has room to spare."""
+    """The memory to keep free for a step. A GPU cannot swap, so it needs a margin too."""
     if device.type == "cpu":
         return HEADROOM
     in_a_layer = (4 * config.hidden + 4 * config.dim) * torch.float32.itemsize
@@ -72,6 +76,11 @@ def check_fits(flag: str, size: int, device: torch.device) -> None:
         raise BadInput(
             f"{flag} asks for {format_size(size)}, but {owner} has {format_size(total)} of memory"
         )
+
+
+def check_model_fits(needs: MemoryNeeds) -> None:
+    """Raise OutOfMemory unless the device has room for the weights and some cache."""
+    left_for_cache(needs)
 
 
 def left_for_cache(needs: MemoryNeeds) -> int:

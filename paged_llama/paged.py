@@ -1,4 +1,4 @@
-"""llama3-paged.py under a name that `import` accepts. Type checkers read the script instead."""
+"""llama3-paged.py under a name that `import` accepts. Read that file, not this one."""
 
 import importlib
 import sys

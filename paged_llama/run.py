@@ -57,7 +57,8 @@ class Run:
     block_size: int
     max_blocks: int = limits.MAX_BLOCKS  # the pool is no larger, whatever the budget
 
-    # What the report reads. The paged script puts its scheduler's stats and pool here.
+    # What the report reads. The naive script fills in these stats. The paged script's `start`
+    # replaces them with its scheduler's, and adds its pool.
     stats: Stats = field(default_factory=Stats)
     blocks: AsPool | None = None
     extra_config: dict[str, int] = field(default_factory=dict)  # a lesson's fields in the JSON
@@ -118,8 +119,9 @@ def prepare(
 ) -> Run:
     """Build the run that the options ask for. Quick checks come first, and the download last.
 
-    A server has no prompts yet, and says so by `with_prompts`. A lesson that uses memory in
-    another way gives its `footprint`, and a worker gives a `build` in place of `build_model`.
+    The paged script takes the defaults of the keywords. The naive one passes `paged=False`, and the
+    server `with_prompts=False`. Only lessons in extras/ pass a `footprint`, or a `build` in place
+    of `build_model`.
     """
     # 1. The device, and the prompts.
     device = pick_device(options.device)
@@ -141,13 +143,12 @@ def prepare(
     block_size = options.block_size or BACKENDS[attention].block_size
 
     # 4. The weights' files. A model that cannot fit is refused before they are downloaded.
-    memory_needs = partial(_memory_needs, options, device, dtype, block_size, footprint)
-    budget.left_for_cache(memory_needs(config))
+    budget.check_model_fits(_memory_needs(options, config, device, dtype, block_size, footprint))
     checkpoint, config = _fetch_checkpoint(options.model, config)
 
-    # 5. The KV cache's budget.
-    needs = memory_needs(config)
-    token_bytes = footprint.kv_bytes_per_token(footprint.shard(config), dtype)
+    # 5. The KV cache's budget. `Run.num_blocks` divides it into blocks.
+    needs = _memory_needs(options, config, device, dtype, block_size, footprint)
+    token_bytes = footprint.bytes_per_token(config, dtype)
     slots = budget.slots_needed(requests, block_size) * footprint.sequences_per_sample
     kv_memory = budget.cache_budget(needs, most_written=slots * token_bytes)
     if paged:
@@ -203,7 +204,7 @@ def _max_seq_len(options: Options, config: Config) -> int:
 
 
 def _fetch_checkpoint(model: str, config: Config) -> tuple[Checkpoint, Config]:
-    """Download the weights if need be. Their files know two things better than the config does."""
+    """Download the weights if need be. Correct the config where their files differ from it."""
     folder = hub.find_config(model)
     hub.fetch_weights(model, folder)
     checkpoint = Checkpoint(folder, config)
@@ -213,21 +214,20 @@ def _fetch_checkpoint(model: str, config: Config) -> tuple[Checkpoint, Config]:
 
 def _memory_needs(
     options: Options,
+    config: Config,
     device: torch.device,
     dtype: torch.dtype,
     block_size: int,
     footprint: Footprint,
-    config: Config,
 ) -> MemoryNeeds:
-    shard = footprint.shard(config)
     kv_bytes_asked = options.kv_memory
     if options.num_blocks:
         slots = options.num_blocks * block_size
-        kv_bytes_asked = slots * footprint.kv_bytes_per_token(shard, dtype)
+        kv_bytes_asked = slots * footprint.bytes_per_token(config, dtype)
         budget.check_fits("--num-blocks", kv_bytes_asked, device)
     return MemoryNeeds(
         device=device,
-        weight_bytes=weight_bytes(shard, device, dtype, options.quantization),
+        weight_bytes=weight_bytes(footprint.shard(config), device, dtype, options.quantization),
         activation_bytes=budget.activation_bytes(config, device, dtype, options.max_batch_tokens),
         kv_bytes_asked=kv_bytes_asked,
         workers=footprint.workers_on_device,

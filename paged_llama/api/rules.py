@@ -38,7 +38,9 @@ def checked(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator
             work = _checked_step(scheduler, compute)
         except AssertionError as error:  # from the checks below, or from the script's own
             name = type(scheduler).__name__
-            raise BadInput(f"{name} breaks a rule: {error}", field="scheduler_cls") from error
+            step = scheduler.stats.steps + 1
+            message = f"{name} breaks a rule: {error} (step {step:,}; see docs/policies.md)"
+            raise BadInput(message, field="scheduler_cls") from error
         yield work
 
 

@@ -1,4 +1,12 @@
-"""Stepping a decoder to its end, with a clock and a progress bar, and printing what came of it."""
+"""Running a script's loop to its end, and printing what came of it.
+
+Each function here wraps the next, and the tools enter at whichever level they need:
+
+    answer          the header, the loop, the printout, and the exit status
+    drive           only the loop
+    with_progress   its steps, under a progress bar
+    timed_steps     its steps, on the clock
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -38,7 +46,11 @@ def answer(run: Run, generate: Generate, progress: bool = True) -> int:
 
 
 def _mark_unfinished(run: Run, failure: BaseException) -> None:
-    """The JSON gives every unfinished request the cause. The printout only those half done."""
+    """Record why requests have no answer.
+
+    In the JSON, every unfinished request gets the cause. The printout would be flooded, so there
+    only a request that has some of its samples gets it.
+    """
     cause = "interrupted" if isinstance(failure, KeyboardInterrupt) else first_line(failure)
     for request in run.requests:
         if request.finished or request.error:
@@ -80,9 +92,12 @@ def with_progress(run: Run, generate: Generate, name: str = "") -> Iterator[obje
 def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
     """The steps of generate(run). Their time, and not the caller's, goes into run.stats.seconds."""
     try:
-        signals.unwind()
-        steps = _start(run, generate)
+        signals.raise_keyboard_interrupts()  # so that `answer` can print what has finished
+        # The cache is allocated first, so that one too large is refused without a wait.
+        steps = iter(generate(run))
+        _load_weights(run)
         while True:
+            signals.raise_keyboard_interrupts()  # in case a library has swallowed one
             began = time.perf_counter()
             try:
                 with kernels.stepping():
@@ -92,22 +107,13 @@ def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
             seconds = time.perf_counter() - began
             run.stats.seconds += seconds
             yield step
-            signals.unwind()
     except torch.OutOfMemoryError as error:
         raise OutOfMemory(f"try a smaller --kv-memory ({first_line(error)})") from error
 
 
-def _start(run: Run, generate: Generate) -> Iterator[object]:
-    """Allocate the cache before loading the weights, so that one too large is refused at once."""
-    steps = iter(generate(run))
-    _warm_up(run)
-    signals.unwind()
-    return steps
-
-
-def _warm_up(run: Run) -> None:
+def _load_weights(run: Run) -> None:
     run.loader.load()
     if run.device.type == "cuda":
         from paged_llama.paged import forward  # which is the same in both scripts
 
-        run.loader.warm_up(forward)
+        run.loader.warm_up(forward)  # CUDA's first calls are slow, and must not be timed

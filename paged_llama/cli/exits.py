@@ -1,4 +1,7 @@
-"""Every way in which a command can fail becomes one message and an exit status."""
+"""How a command ends. An expected failure becomes one line on standard error, and an exit status.
+
+Any other exception is a bug, ours or in an edited script, and keeps its traceback.
+"""
 
 import io
 import os
@@ -17,29 +20,36 @@ READER_LEFT = 141  # what a shell reports for any program whose pipe was closed
 
 
 @contextmanager
-def guard(at_once: bool = False) -> Iterator[None]:
-    """Run a command inside this. `at_once` is explained in signals.py."""
-    # Or else torch prints warnings of its own before it runs out of GPU memory.
+def guard() -> Iterator[None]:
+    """Run a whole command inside this context."""
+    # Before torch raises "out of memory" on a GPU, it logs warnings that would bury our line.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     _prepare_streams()
-    with signals.handled(at_once):
+    with signals.handled():
         try:
-            try:
+            with _flushed_at_the_end():
                 yield
-            finally:
-                sys.stdout.flush()  # here, so that a full disk is reported like any other failure
         except BadInput as error:
             _fail(f"error: {error}", BAD_INPUT)
         except MemoryError as error:
             _fail(f"out of memory: {str(error) or 'the machine has no more to give'}", FAILED)
         except KeyboardInterrupt:
             _fail("interrupted", signals.status())
-        except BrokenPipeError:
+        except BrokenPipeError:  # as in `... | head`, which needs no message
             sys.exit(READER_LEFT)
         except OSError as error:
             _fail(f"error: {first_line(error)}", FAILED)
         finally:
             _silence_broken_streams()
+
+
+@contextmanager
+def _flushed_at_the_end() -> Iterator[None]:
+    """Write out buffered output while `guard` can still report a full disk."""
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -12,7 +12,7 @@ from paged_llama.cli import signals
 STANDARD_INPUT = 0  # its file descriptor
 
 
-def check_output(flag: str, path: str | None, *inputs: str | None) -> None:
+def check_output(flag: str, path: str | None, inputs: list[str | None]) -> None:
     """Refuse an output that cannot be written, or that is one of the command's input files."""
     if path is None:
         return
@@ -39,7 +39,7 @@ def _is_same_file(output: str, source: str) -> bool:
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """Yields a draft to write to. It takes the place of `path` only once it is whole."""
+    """Yields a temporary path to write to. That file replaces `path` only once it is whole."""
     target = Path(os.path.realpath(path))
     # A pipe or a device cannot be replaced, and nor can a file in a read-only folder.
     replaceable = target.is_file() and os.access(target.parent, os.W_OK)
@@ -48,14 +48,14 @@ def replacing(path: str | Path) -> Iterator[Path]:
             if os.path.exists(path) and not replaceable:
                 yield Path(path)
                 return
-            # The draft keeps the name's ending, from which matplotlib takes the format.
-            draft = target.with_name(f".{os.getpid()}.{Path(path).name[-100:]}")
+            # The temporary file keeps the name's ending, from which matplotlib takes the format.
+            temporary = target.with_name(f".{os.getpid()}.{Path(path).name[-100:]}")
             try:
-                yield draft
+                yield temporary
                 if target.exists():
-                    shutil.copymode(target, draft)
-                draft.replace(target)
+                    shutil.copymode(target, temporary)
+                temporary.replace(target)
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror or error}") from error

@@ -128,16 +128,17 @@ def _sharing_line(run: Run) -> str:
 
 
 def _fragmentation_line(run: Run) -> str:
-    wasted = mean_bytes(run, run.stats.total_empty)
+    """The slots that `Scheduler.measure` found empty, in bytes, as a mean over the steps."""
+    empty = mean_bytes(run, run.stats.total_empty)
     held = mean_bytes(run, run.stats.total_held)
     line = (
-        f"Fragmented Memory: {format_size(wasted)} ({run.stats.fragmented_fraction:.1%}) "
+        f"Fragmented Memory: {format_size(empty)} ({run.stats.fragmented_fraction:.1%}) "
         f"of the {format_size(held)} set aside, "
-        f"{wasted / run.kv_memory:.1%} of the {format_size(run.kv_memory)} budget"
+        f"{empty / run.kv_memory:.1%} of the {format_size(run.kv_memory)} budget"
     )
     if run.device.type == "cuda":
         gpu_memory = torch.cuda.get_device_properties(run.device).total_memory
-        line += f", {wasted / gpu_memory:.2%} of the GPU"
+        line += f", {empty / gpu_memory:.2%} of the GPU"
     return line
 
 

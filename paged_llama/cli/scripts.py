@@ -30,15 +30,18 @@ def parse_script(script: str, argv: list[str] | None = None) -> Options:
 
 
 def check_arguments(script: str) -> None:
-    """For the top of a script: answer --help or a bad option before torch is imported."""
-    signals.install(at_once=True)  # this stays, for a Ctrl-C during the script's imports
-    with guard(at_once=True):
+    """For the top of a script: answer --help or a bad option before torch is imported.
+
+    The options themselves are not kept. `main` parses them again, which costs a millisecond.
+    """
+    signals.install()  # outside `guard`, so that it also covers the script's imports after this
+    with guard():
         parse_script(script)
 
 
 def main(script: str, generate: "Generate | None" = None) -> NoReturn:
     """Answer the requests that the command line asks for, print the results, and exit."""
-    with guard(at_once=True):
+    with guard():
         options = parse_script(script)
         # These import torch, which takes seconds, so they wait until the flags are accepted.
         from paged_llama.cli import driver

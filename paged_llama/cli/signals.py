@@ -1,6 +1,6 @@
 """Ctrl-C, `kill` and a closed terminal all end a command in the same way.
 
-Python turns Ctrl-C into an exception wherever the program happens to be. That is wrong twice.
+Python turns Ctrl-C into an exception wherever the program happens to be. That has two drawbacks.
 A library that is being imported or is compiling may swallow the exception, or report it as a
 fault of its own. And a printout that it cuts short loses finished answers. So what a signal does
 depends on how far the command has come, which is its `Mode`.
@@ -21,11 +21,11 @@ _SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM"
 
 class Mode(Enum):
     EXIT = auto()  # while starting: there is nothing to save, so end the process at once
-    UNWIND = auto()  # while generating: raise KeyboardInterrupt, so that the answers are printed
+    RAISE = auto()  # while generating: raise KeyboardInterrupt, so that the answers are printed
     DEFER = auto()  # while writing results: finish first
 
 
-_mode = Mode.UNWIND
+_mode = Mode.EXIT
 _received: int | None = None  # the number of the latest signal
 
 
@@ -36,7 +36,7 @@ def _handle(number: int, frame: object) -> None:
     if _mode is Mode.EXIT:
         tell("interrupted")
         os._exit(status())
-    if _mode is Mode.UNWIND or is_second:
+    if _mode is Mode.RAISE or is_second:
         raise KeyboardInterrupt
 
 
@@ -45,24 +45,24 @@ def status() -> int:
     return 128 + (_received or signal.SIGINT)
 
 
-def install(at_once: bool) -> None:
-    """Handle the signals from now on. With `at_once`, begin in the mode EXIT."""
+def install() -> None:
+    """Handle the signals from now on, beginning in the mode EXIT."""
     global _mode, _received
-    _mode = Mode.EXIT if at_once else Mode.UNWIND
+    _mode = Mode.EXIT
     _received = None
     if threading.current_thread() is not threading.main_thread():
         return  # only the main thread may set handlers
     for number in _SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which must last
+        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores SIGHUP: keep that
             signal.signal(number, _handle)
 
 
 @contextmanager
-def handled(at_once: bool) -> Iterator[None]:
+def handled() -> Iterator[None]:
     """`install`, and afterwards put the earlier handlers back."""
     global _mode, _received
     earlier = {number: signal.getsignal(number) for number in _SIGNALS}
-    install(at_once)
+    install()
     try:
         yield
     finally:
@@ -73,10 +73,10 @@ def handled(at_once: bool) -> Iterator[None]:
                 signal.signal(number, handler)
 
 
-def unwind() -> None:
-    """From now on a signal raises KeyboardInterrupt. So does one that a library has swallowed."""
+def raise_keyboard_interrupts() -> None:
+    """Switch to the mode RAISE. If a library has swallowed an earlier signal, raise it here."""
     global _mode
-    _mode = Mode.UNWIND
+    _mode = Mode.RAISE
     if _received:
         raise KeyboardInterrupt
 

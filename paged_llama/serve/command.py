@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> int:
         warn_if_open_to_all(settings, address)
         print(printable(greeting(settings, address, port)), flush=True)
         while not worker.closed:
-            signals.unwind()
+            signals.raise_keyboard_interrupts()
             worker.step()
     return 1  # the HTTP thread has died, and has printed why
 

@@ -310,7 +310,7 @@ def test_a_wait_for_the_gpu_is_aborted_and_its_result_is_not_used(gpus, monkeypa
     with (
         leading_in_this_process(),
         ending,
-        signals.handled(at_once=True),
+        signals.handled(),
         launch.started_followers(place, print),
     ):
         happen.start()

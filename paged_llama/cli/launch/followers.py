@@ -45,7 +45,7 @@ class Job:
 @contextmanager
 def started_followers(leader: Place, work: Callable[[Place], object]) -> Iterator[None]:
     """Start workers 1 and up on `work(place)`, and connect to them. They end with the block."""
-    signals.unwind()  # from here on, Ctrl-C has processes and a folder to clean up
+    signals.raise_keyboard_interrupts()  # there will be processes and a folder to clean up
     _listen_on_loopback_only()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         job = Job(work, leader, torch.get_num_threads(), Path(folder))

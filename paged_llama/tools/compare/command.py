@@ -48,7 +48,7 @@ def _check_flags(args: Namespace) -> None:
     for lesson in ("int8", "vattention"):
         if args.rate and lesson in args.include:
             raise BadInput(f"give either --rate or --include {lesson}, not both")
-    check_output("--plot", args.plot, args.prompts or default_prompts())
+    check_output("--plot", args.plot, inputs=[args.prompts or default_prompts()])
     plots.check_path(args.plot)
 
 

@@ -60,7 +60,7 @@ def grade(path: Path, lab: Lab) -> list[Result]:
 
 def _run_worker(path: Path, lab: Lab) -> list[str]:
     """A message for each stage that the worker began. worker.py describes the files it writes."""
-    signals.unwind()  # Ctrl-C must raise an exception from here on, so that the worker is stopped
+    signals.raise_keyboard_interrupts()  # so that Ctrl-C stops the worker too
     worker = [sys.executable, "-m", f"{__package__}.worker"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         with psutil.Popen(

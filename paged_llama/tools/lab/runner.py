@@ -27,7 +27,7 @@ def main(module: str) -> NoReturn:
     """Run the student's script, which is the module of this name."""
     script = sys.modules[module]
     generate = script.generate
-    with cli.guard(at_once=True):
+    with cli.guard():
         options = parse_script("paged")
         failure = _check_stages(PAGED)
         if failure is not None:
@@ -43,7 +43,7 @@ def main(module: str) -> NoReturn:
 def kernel(module: str) -> NoReturn:
     """Run the original script, with the module of this name as its attention."""
     sys.argv.insert(1, "--attention=blockwise")
-    with cli.guard(at_once=True):
+    with cli.guard():
         parse_script("paged")  # so that a bad flag is reported before the wait for the checks
         _check_stages(KERNEL)
     # Without this, an import would find the first lab's script, which may be blank.

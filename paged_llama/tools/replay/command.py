@@ -27,7 +27,8 @@ from paged_llama.tools.replay.render import render_page
 
 def main(args: argparse.Namespace) -> int:
     check_lesson_flags(args)
-    check_output("--out", args.out, args.prompts or default_prompts(), scheduler_file(args))
+    inputs = [args.prompts or default_prompts(), scheduler_file(args)]
+    check_output("--out", args.out, inputs)
     decoder = choose_decoder(args)
     run = demo.prepare_demo(args) if is_demo(args) else prepare(options_from(args))
     recorder = Recorder(run.tokenizer)

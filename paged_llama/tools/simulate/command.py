@@ -69,7 +69,7 @@ def report_scripts(settings: Settings) -> None:
 
 def report_experiment(settings: Settings) -> None:
     plots.check_path(settings.plot)
-    check_output("--plot", settings.plot, settings.lengths)
+    check_output("--plot", settings.plot, inputs=[settings.lengths])
     schedulers = load_schedulers(settings.schedulers)
     rows = workload.read_rows(settings, settings.count)
     setup = build_setup(settings, workload.longest_request(rows))
