@@ -1,12 +1,14 @@
 // Drawing the whole page, and starting it.
 
+/** What has to be measured comes last, so that the browser lays the page out fewer times. */
 function draw() {
   document.documentElement.style.colorScheme = view.theme ?? "";
   drawSlider();
-  drawStory();
   drawSequences();
   drawPaged();
   drawNaive();
+  drawStory();
+  if (sequences.length > 0) revealWhatIsNamed();
 }
 
 function drawPaged() {
@@ -21,6 +23,11 @@ function drawPaged() {
   drawAddress(index);
   drawText(index);
   drawPool(table, marks);
+}
+
+function revealWhatIsNamed() {
+  reveal(byId("sequences"), sequenceButtons[chosenSequence()]);
+  revealEndOfAnswer();
   revealInTable();
   revealInPool();
   drawAfterScrolling();
@@ -44,6 +51,7 @@ function layOut() {
   layOutMarks();
   layOutPool();
   document.body.dataset.view = view.panel;
+  layOutSlab();
   for (const tab of byId("views").children) tab.ariaPressed = String(tab.value === view.panel);
   draw();
 }

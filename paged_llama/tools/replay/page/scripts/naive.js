@@ -1,5 +1,7 @@
 // The naive panel: the same running sequences in the same memory, with a whole row for each.
 
+const SLAB_LABELS = 7; // rem of a row's width that are not counted on for words
+
 const slab = planSlab();
 const slabHistory = assignSlabRows();
 
@@ -11,10 +13,12 @@ function planSlab() {
     for (const [, , tokens] of sequences[index].history) longest = Math.max(longest, tokens);
   }
   const rowSlots = recording.maxSeqLen <= slots ? recording.maxSeqLen : Math.min(longest, slots);
+  const numRows = Math.floor(slots / rowSlots);
   return {
     slots,
     rowSlots,
-    numRows: Math.floor(slots / rowSlots),
+    numRows,
+    numRowsDrawn: Math.min(numRows, Math.max(sequences.length, 32)),
     spareSlots: slots % rowSlots, // too few for one more row, so nobody can use them
     isOutgrown: longest > slots + 1, // an answer's last token needs no slot
   };
@@ -51,6 +55,13 @@ function setUpNaive() {
       `Out of memory: a full row needs ${counted(recording.maxSeqLen, "slot")} ` +
       `and there are only ${formatNumber(slab.slots)}. ${instead}`;
   }
+}
+
+function layOutSlab() {
+  const box = byId("slab");
+  const slotWidth = (box.clientWidth / pixelsPerRem() - SLAB_LABELS) / blockSize;
+  box.classList.toggle("many", slab.numRowsDrawn > 14);
+  box.classList.toggle("wordless", slotWidth < NARROWEST_WORD);
 }
 
 /** The positions that a window has left behind. A slab cannot give their slots back. */
@@ -107,12 +118,8 @@ function drawNaive() {
   const [owners] = valuesAt(slabHistory, view.frame);
   const fits = (index) => index !== null && sequenceAt(index).computed <= slab.rowSlots;
   const rows = owners.map((index) => (fits(index) ? index : null));
-  const numDrawn = Math.min(slab.numRows, Math.max(sequences.length, 32));
-  const box = byId("slab");
-  const slotWidth = (box.clientWidth / pixelsPerRem() - 7) / blockSize;
-  box.classList.toggle("many", numDrawn > 14);
-  box.classList.toggle("wordless", slotWidth < NARROWEST_WORD);
-  box.replaceChildren(...range(numDrawn).map((row) => slabRow(rows[row] ?? null)));
+  const drawn = range(slab.numRowsDrawn).map((row) => slabRow(rows[row] ?? null));
+  byId("slab").replaceChildren(...drawn);
   drawNaiveFigures(rows.filter((index) => index !== null));
 }
 

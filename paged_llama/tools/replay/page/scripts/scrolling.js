@@ -15,7 +15,9 @@ function reveal(box, target) {
     const after = Math.ceil(inner[axis.end] - outer[axis.start] - box[axis.room]);
     return before < 0 ? before : clamp(0, after, before);
   };
-  box.scrollBy(distance(ACROSS), distance(DOWN));
+  const across = distance(ACROSS);
+  const down = distance(DOWN);
+  if (across !== 0 || down !== 0) box.scrollBy(across, down);
 }
 
 /** How far down the window a row's middle is, or null if its box does not show it. */

@@ -29,7 +29,6 @@ function drawSequences() {
     button.querySelector(".status").textContent = status === "unforked" ? "not forked" : status;
     button.title = `${name}, ${status}: ${prompt}`;
   }
-  if (sequences.length > 0) reveal(byId("sequences"), sequenceButtons[chosenSequence()]);
 
   const { waiting, numWaiting } = queuesAt();
   const queue = numWaiting > 0 ? chips(waiting, numWaiting) : [" none"];

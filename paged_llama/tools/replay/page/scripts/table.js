@@ -64,7 +64,11 @@ function drawText(index) {
   const answer = words.slice(promptTokens, tokens - guesses.length).join("");
   const hasChatTemplate = words.slice(0, promptTokens).join("").trim() !== prompt;
   const separator = hasChatTemplate && answer ? "\n" : "";
+  byId("text").replaceChildren(prompt, separator, bold(answer));
+}
+
+function revealEndOfAnswer() {
   const box = byId("text");
-  box.replaceChildren(prompt, separator, bold(answer));
-  box.scrollTop = answer ? box.scrollHeight : 0;
+  const hasAnswer = box.querySelector("b").textContent !== "";
+  box.scrollTop = hasAnswer ? box.scrollHeight : 0;
 }
