@@ -16,6 +16,7 @@ from paged_llama.cli import flags, report
 from paged_llama.cli.files import check_output
 from paged_llama.cli.output import deliver
 from paged_llama.cli.schedulers import load_scheduler
+from paged_llama.kernels.backends import DEFAULT_BLOCK_SIZE
 from paged_llama.options import default_prompts
 from paged_llama.run import Run, prepare
 from paged_llama.tools import plots
@@ -86,6 +87,11 @@ def _show(args: Namespace, run: Run, experiment: Experiment) -> None:
         deliver(json.dumps({"config": config, **experiment.as_json()}))
     elif has_results:
         deliver(experiment.as_text())
+        if run.kernel.block_multiple > DEFAULT_BLOCK_SIZE:
+            deliver(
+                f"flash-attn takes no blocks under {run.kernel.block_multiple} tokens. "
+                f"With --block-size {DEFAULT_BLOCK_SIZE}, paging wastes far less."
+            )
         if args.scheduler and run.options.prefix_cache:
             deliver("A --scheduler has the prefix cache, so compare it with `sharing`.")
     if args.plot and has_results:
