@@ -1,4 +1,7 @@
-"""From the bytes of a request's body to the engine's requests, or else to a 400 that says why."""
+"""Turn the bytes of an HTTP body into engine requests, or raise an `ApiError` that says why not.
+
+routes.py calls `parse` on a thread of its own. protocol.py defines the body's fields.
+"""
 
 import json
 
@@ -18,7 +21,7 @@ MAX_MESSAGE_CHARS = 500  # an error's message may quote what the client sent
 def parse(
     data: bytes, schema: type[GenerationRequest], engine: Engine, model_name: str
 ) -> tuple[GenerationRequest, list[Request]]:
-    """The body's fields, and a request for each of its prompts."""
+    """Return the validated body, and an engine request for each of its prompts."""
     try:
         body = schema.model_validate(_load_json(data))
     except ValidationError as error:
@@ -33,34 +36,41 @@ def parse(
 
 def _load_json(data: bytes) -> dict[str, object]:
     try:
-        text = data.decode("utf-8-sig")
-        # json.loads holds the interpreter's lock, so a costly body would stop every other thread.
+        # Decode UTF-8, UTF-16 or UTF-32, as json.loads would. The limits are checked on the text
+        # first, because json.loads holds the GIL and a costly body would pause every other thread.
+        text = data.decode(json.detect_encoding(data))
         check_limits(text, "the body", MAX_CONTAINERS)
         fields = json.loads(text)
     except BadInput as error:
         raise ApiError(400, str(error)) from None
     except ValueError as error:
-        raise ApiError(400, f"the body is not valid JSON in UTF-8 ({error})") from None
+        raise ApiError(400, f"the body is not valid JSON ({error})") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
     return fields
 
 
 def _wrong_type(error: ValidationError) -> ApiError:
-    """Pydantic reports a failure for each type that a field may have. Pick the most useful."""
+    """Report the most useful of pydantic's failures.
+
+    For a field with a union type, pydantic reports a failure for each type that it tried, with a
+    location such as ("prompt", "list[int]", 3): the field, the type and the index of the bad item.
+    """
 
     def progress(location: tuple[int | str, ...]) -> tuple[int, bool]:
-        """A type that failed deeper in the value, or after a list's first item, came closer."""
-        return len(location), location[-1] != 0
+        """The client probably meant the type that failed deepest, or after a list's first item."""
+        depth = len(location)
+        is_past_first_item = location[-1] != 0
+        return depth, is_past_first_item
 
     closest = max(error.errors(), key=lambda failure: progress(failure["loc"]))
-    # A location such as ("prompt", "list[int]", 3) names the type that was tried. Leave that out.
+    # Leave the types' names out of the location, so that the example above reads "prompt.3".
     parts = [str(part) for part in closest["loc"]]
     path = [part for part in parts if part != "str" and "[" not in part]
     return ApiError(400, f"{'.'.join(path)}: {closest['msg']}", param=path[0])
 
 
 def _wrong_value(error: BadInput, schema: type[GenerationRequest]) -> ApiError:
-    """An error that names none of the request's fields is about the prompt."""
+    """Convert a BadInput to a 400. If it names no field of the body, the prompt is at fault."""
     field = error.field if error.field in schema.model_fields else schema.prompt_field
     return ApiError(400, str(error)[:MAX_MESSAGE_CHARS], param=field, code=error.code)

@@ -364,3 +364,15 @@ def test_a_body_that_is_slow_to_check_is_never_parsed(live, content, words):
         found = live.http.post(CHAT, content=body)
     assert words in refusal(found)["message"]
     assert live.post(prompt='"[' * 400, max_tokens=1).is_success  # brackets in text do not count
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_body_in_another_encoding_has_the_same_answer_and_limits(live, encoding):
+    prompt = "é∀🦙"  # in UTF-16, one byte of ∀ is that of a quote
+    body = json.dumps({"prompt": prompt, "echo": True, "max_tokens": 0}, ensure_ascii=False)
+    found = live.http.post(TEXT, content=body.encode(encoding))
+    assert found.json()["choices"][0]["text"] == prompt
+
+    deep = f'{{"prompt": "{prompt}", "user": {"[" * 65}{"]" * 65}}}'
+    found = live.http.post(TEXT, content=deep.encode(encoding))
+    assert "nested more than 64" in refusal(found)["message"]
