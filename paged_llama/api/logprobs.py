@@ -1,7 +1,9 @@
-"""Log-probabilities: of a chosen token, and of every token in a prompt.
+"""Compute the log-probabilities that `logprobs` and `prompt_logprobs` ask for.
 
-An ordinary step computes logits only after each sequence's last token. Scoring a prompt needs
-them after every token, so such a step takes a forward pass of its own.
+To *score* a token is to compute its log-probability. gains.py scores each generated token with
+`score_tokens`. Scoring a prompt needs logits after every token, but an ordinary step computes them
+only after each sequence's last token. For such a step, engine.py calls `compute_and_score_prompts`
+in place of the ordinary forward pass.
 """
 
 from dataclasses import replace
@@ -16,21 +18,21 @@ from paged_llama.request import Logprob, Logprobs
 from paged_llama.run import Run
 from paged_llama.sampling import not_finite
 
-# Prompt tokens whose logits exist at one time. A row has a number for the whole vocabulary.
-SCORED_AT_ONCE = 128
+# Prompt tokens scored together. Each token's logits span the vocabulary, so this bounds memory.
+TOKENS_PER_CHUNK = 128
 
 
 def score_tokens(
     logits: Tensor, tokens: list[int], num_top: int, tokenizer: Tokenizer
 ) -> list[Logprobs]:
-    """For each row of logits, the entries of its token and of the `num_top` likeliest."""
+    """For each row i of `logits`, score `tokens[i]` and the row's `num_top` likeliest tokens."""
     logprobs = logits.float().log_softmax(-1)
     if logprobs.isnan().any():
         raise not_finite()
     chosen = logprobs[range(len(tokens)), tokens]
     top = logprobs.topk(min(num_top, logprobs.shape[1]))
 
-    # Each tolist waits for a GPU, so each is called once for all the rows.
+    # Each copy from a GPU has to wait for the GPU, so all the rows are copied together.
     chosen_logprobs = chosen.tolist()
     chosen_ranks = ((logprobs > chosen[:, None]).sum(-1) + 1).tolist()
     top_logprobs = top.values.tolist()
@@ -40,24 +42,27 @@ def score_tokens(
     for row, token in enumerate(tokens):
         name = tokenizer.token_name(token)
         entries = {token: Logprob(chosen_logprobs[row], chosen_ranks[row], name)}
-        for place, other in enumerate(top_tokens[row]):
-            if other != token:
-                name = tokenizer.token_name(other)
-                entries[other] = Logprob(top_logprobs[row][place], place + 1, name)
+        for index, top_token in enumerate(top_tokens[row]):
+            if top_token != token:
+                entries[top_token] = Logprob(
+                    logprob=top_logprobs[row][index],
+                    rank=index + 1,
+                    decoded_token=tokenizer.token_name(top_token),
+                )
         scored.append(entries)
     return scored
 
 
 def needs_prompt_scores(seq: paged.Sequence) -> bool:
-    """Whether its request asked for the prompt's log-probabilities, and some are still missing."""
+    """Whether the request asked for `prompt_logprobs`, and some prompt tokens are not scored."""
     scored = seq.request.prompt_logprobs
     return scored is not None and len(scored) < len(seq.request.prompt)
 
 
 def compute_and_score_prompts(run: Run, cache: paged.KVCache, work: paged.Work) -> Tensor:
-    """What `cache.compute(work)` returns. On the way, score the prompts that need it."""
+    """Return the same logits as `cache.compute(work)`, and also score the prompts that need it."""
     batch = paged.Batch(work, run.block_size, run.device)
-    # Stop before the output layer, as logits for all of a step's tokens would be huge.
+    # Logits for all of a step's tokens would be huge, so get the hidden states: (tokens, dim).
     headless = replace(run.model, head=torch.nn.Identity())
     every_token = torch.arange(len(batch.ids), device=run.device)
     attend = partial(cache.attend, batch)
@@ -66,7 +71,9 @@ def compute_and_score_prompts(run: Run, cache: paged.KVCache, work: paged.Work) 
     for (seq, _), rows in zip(work, hidden.split(batch.q_lens), strict=True):
         if needs_prompt_scores(seq):
             _score_prompt(run, seq, rows)
-    return run.model.head(hidden[batch.last])
+    # This equals `batch.last`, which the script in an older lab folder does not have.
+    last_tokens = batch.cu_seqlens_q[1:] - 1
+    return run.model.head(hidden[last_tokens])
 
 
 def _score_prompt(run: Run, seq: paged.Sequence, hidden: Tensor) -> None:
@@ -75,12 +82,12 @@ def _score_prompt(run: Run, seq: paged.Sequence, hidden: Tensor) -> None:
     assert request.params is not None and request.prompt_logprobs is not None
     num_top = request.params.prompt_logprobs or 0
 
-    # Row 0 is that of position num_computed, and so predicts the token after it.
+    # hidden[0] belongs to position num_computed, so it predicts the token at the next position.
     first_predicted = seq.num_computed + 1
     end = min(first_predicted + len(hidden), len(request.prompt))
-    already_scored = len(request.prompt_logprobs)  # after a preemption, some rows are repeats
-    for start in range(already_scored, end, SCORED_AT_ONCE):
-        stop = min(start + SCORED_AT_ONCE, end)
+    already_scored = len(request.prompt_logprobs)  # a preempted prompt recomputes scored tokens
+    for start in range(already_scored, end, TOKENS_PER_CHUNK):
+        stop = min(start + TOKENS_PER_CHUNK, end)
         logits = run.model.head(hidden[start - first_predicted : stop - first_predicted])
         tokens = request.prompt[start:stop]
         request.prompt_logprobs += score_tokens(logits, tokens, num_top, run.tokenizer)

@@ -1,11 +1,12 @@
 """add, abort and step, and the sampling options that attach there."""
 
 import random
+import runpy
 from dataclasses import replace
 
 import pytest
 import torch
-from support import check_books, greedy, outside_model, tokens
+from support import ROOT, check_books, greedy, outside_model, tokens
 
 from paged_llama import LLM, SamplingParams, paged
 from paged_llama.cli import driver
@@ -185,7 +186,7 @@ def test_stop_strings_in_the_api_and_both_scripts(tiny, decode, monkeypatch):
 
 @torch.no_grad()
 def test_log_probabilities_through_chunks_preemption_and_a_warm_cache(tiny, monkeypatch):
-    monkeypatch.setattr("paged_llama.api.logprobs.SCORED_AT_ONCE", 3)
+    monkeypatch.setattr("paged_llama.api.logprobs.TOKENS_PER_CHUNK", 3)
     llm = make(tiny, num_blocks=9, max_num_batched_tokens=5)
     llm.generate(PROMPTS[0], params(1))
     asked = params(9, temperature=0.7, logprobs=2, prompt_logprobs=2, n=2, logit_bias={3: 2})
@@ -203,6 +204,16 @@ def test_log_probabilities_through_chunks_preemption_and_a_warm_cache(tiny, monk
             total = rows[range(-9, 0), output.token_ids].sum()
             assert output.cumulative_logprob == pytest.approx(float(total), abs=1e-3)
     assert llm.engine.scheduler.stats.preemptions
+
+
+def test_prompt_log_probabilities_with_the_batch_of_an_older_lab_folder(tiny, monkeypatch):
+    asked = params(1, prompt_logprobs=1)
+    expected = make(tiny).generate(PROMPTS, asked)
+    llm = make(tiny)
+    old = runpy.run_path(str(ROOT / "tests/labs/version-1/solved/llama3-paged.py"))
+    monkeypatch.setattr(paged, "Batch", old["Batch"])
+    monkeypatch.setattr(paged.KVCache, "attend", old["KVCache"].attend)
+    assert llm.generate(PROMPTS, asked) == expected
 
 
 @pytest.mark.parametrize(
