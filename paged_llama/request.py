@@ -1,4 +1,8 @@
-"""What is asked of a decoder and what it gives back. Both scripts fill in the same objects."""
+"""`Request`: one prompt, its generation settings and its results.
+
+model/workload.py creates the requests. llama3-naive.py and llama3-paged.py generate their tokens
+and report each one to `Request.finish_if_done`, which decides when an answer has ended.
+"""
 
 import math
 import random
@@ -11,24 +15,24 @@ from paged_llama.text import AnswerText, Decode
 
 @dataclass
 class Logprob:
-    """A token's log-probability by the model alone: before temperature, penalties and bias."""
+    """A token's log-probability from the raw logits: before temperature, penalties and bias."""
 
     logprob: float
     rank: int  # 1 for the likeliest token
     decoded_token: str
 
 
-Logprobs = dict[int, Logprob]  # at one position, by token id
+Logprobs = dict[int, Logprob]  # the tokens reported at one position, by token id
 
 
 @dataclass
 class Output:
-    """One answer. `token_ids` ends with the stop token, if that is what ended it."""
+    """One finished answer. If a stop token ended it, `token_ids` includes that token."""
 
     token_ids: list[int]
     finish_reason: str  # "stop" or "length"
-    score: float | None = None  # only beam search gives one
-    text: str | None = None  # only if it was decoded as it grew
+    score: float | None = None  # set only by beam search
+    text: str | None = None  # set only if the request has a `decode` function
 
 
 @dataclass(eq=False)
@@ -38,7 +42,7 @@ class Request:
     A request may ask for several answers. They are its *samples*, numbered from 0.
     """
 
-    # What is asked.
+    # The prompt and its settings.
     prompt: list[int]
     max_tokens: int
     stop_tokens: frozenset[int] = frozenset()
@@ -49,21 +53,21 @@ class Request:
     repeat: int = 0  # how many earlier requests had the same prompt
     text: str = ""  # the prompt as the user wrote it
     top_k: int = 0
-    stop: tuple[str, ...] = ()
+    stop: tuple[str, ...] = ()  # stop strings
     cache_salt: str | None = None  # only requests with the same salt share cached blocks
 
-    # What has come of it.
+    # The results, filled in while the request runs.
     outputs: dict[int, Output] = field(default_factory=dict)  # by sample
     arrival: int = 0  # 1 for the first request that the scheduler was given, and so on
-    error: str | None = None  # why it was refused
-    cached_tokens: int | None = None  # prompt tokens reused when it was first admitted
+    error: str | None = None  # why the request was refused
+    cached_tokens: int | None = None  # prefix cache hits at first admission; None until then
     first_token_step: int | None = None  # the step that chose its first token
 
     # If `decode` is set, each answer's text is decoded as it grows.
     decode: Decode | None = field(default=None, repr=False)
     texts: dict[int, AnswerText] = field(default_factory=dict, repr=False)  # by sample
 
-    # Only api/engine.py sets these. It hears of each new token by on_token(sample, tokens).
+    # Only the engine in api/ sets these. on_token(sample, tokens) is called after each new token.
     on_token: Callable[[int, list[int]], None] | None = field(default=None, repr=False)
     params: SamplingParams | None = field(default=None, repr=False)
     prompt_logprobs: list[Logprobs | None] | None = field(default=None, repr=False)
@@ -73,15 +77,18 @@ class Request:
         return len(self.outputs) >= self.samples
 
     def forks_due(self, tokens: list[int]) -> int:
-        """A request is one sequence until its prompt is computed, and then one for each sample."""
+        """How many sequences must still be forked from the sequence with these tokens.
+
+        One sequence computes the prompt. The other samples fork from it before its first new token.
+        """
         return self.samples - 1 if len(tokens) == len(self.prompt) else 0
 
     def random_stream(self, sample: int) -> random.Random:
-        """An answer's own random numbers, which no other request and no schedule can change."""
+        """A generator for one answer alone, so that batching and scheduling cannot affect it."""
         return random.Random(f"{self.seed} {self.repeat} {sample} {hash(tuple(self.prompt))}")
 
     def fit(self, max_seq_len: int) -> None:
-        """Shorten the answer to what the context has room for, or refuse if it has none."""
+        """Lower `max_tokens` to fit the context, or set `error` if the prompt alone fills it."""
         self.max_tokens = min(self.max_tokens, max_seq_len - len(self.prompt))
         if self.max_tokens < 1:
             self.error = (
@@ -90,7 +97,7 @@ class Request:
             )
 
     def fit_pool(self, num_blocks: int, block_size: int) -> None:
-        """Shorten the answer so that it can finish alone in the pool, or refuse the prompt."""
+        """Lower `max_tokens` so that one answer fits in an empty pool, or set `error`."""
         if self.error:
             return
         needed = math.ceil(len(self.prompt) / block_size)
@@ -101,7 +108,10 @@ class Request:
             self.fit(num_blocks * block_size + 1)
 
     def finish_if_done(self, sample: int, tokens: list[int], step: int) -> bool:
-        """Call after each new token, with prompt and answer. Says whether the answer has ended."""
+        """Record a sample's new token, and return whether its answer has ended.
+
+        `tokens` is the prompt followed by the answer so far, which ends with the new token.
+        """
         if self.first_token_step is None:
             self.first_token_step = step
         at_stop_token = tokens[-1] in self.stop_tokens
@@ -125,6 +135,7 @@ class Request:
         return stopped or at_limit
 
     def _answer_text(self, sample: int) -> AnswerText | None:
+        """The sample's text, created on first use. None if the request has no `decode`."""
         if self.decode and sample not in self.texts:
             self.texts[sample] = AnswerText(self.decode, self.stop)
         return self.texts.get(sample)

@@ -1,10 +1,11 @@
-"""From rows of logits to the next tokens.
+"""Choose the next tokens from a step's logits, which have the shape (sequences, vocabulary).
 
-At a temperature of 0, the next token is the one with the largest logit. Otherwise it is sampled:
+llama3-naive.py calls `choose`, and llama3-paged.py calls it through `next_tokens`. At temperature
+0, the next token is the one with the largest logit (greedy decoding). Otherwise it is sampled:
 
 1. A token's weight is exp(logit / temperature).
-2. Top-k drops every weight below the k-th largest. Then top-p drops more, as top_p.py says.
-3. The weights that are left are laid end to end, and one random number picks a place on them.
+2. Top-k drops every weight below the k-th largest. Top-p then drops more: see top_p.py.
+3. One uniform random number selects a token from the cumulative sum of the remaining weights.
 """
 
 import math
@@ -20,9 +21,9 @@ from paged_llama.base.errors import BadInput
 from paged_llama.request import Request
 from paged_llama.top_p import nucleus, token_weights
 
-ROWS_AT_ONCE = 32  # sampled together. A row is as long as the vocabulary, so this bounds memory.
+ROWS_PER_CHUNK = 32  # rows sampled together. A row spans the vocabulary, so this bounds memory.
 
-# A token to choose: its row of the logits, its request, and its answer's random numbers.
+# One token to choose: (row of the logits, request, the answer's random number generator).
 Draw = tuple[int, Request, random.Random]
 
 
@@ -32,28 +33,32 @@ class Settings(NamedTuple):
     top_p: float
 
 
-class Answer(Protocol):
-    """What is read here of the paged script's `Sequence`."""
+class SequenceLike(Protocol):
+    """The attributes of llama3-paged.py's `Sequence` that sampling needs."""
 
     request: Request
     random: random.Random
 
 
-A = TypeVar("A", bound=Answer)
+Seq = TypeVar("Seq", bound=SequenceLike)
 
 
-def next_tokens(rows: dict[A, int], logits: Tensor) -> Iterator[tuple[A, int]]:
-    """Each sequence, with the token chosen from its row of the logits."""
+def next_tokens(rows: dict[Seq, int], logits: Tensor) -> Iterator[tuple[Seq, int]]:
+    """Pair each sequence with its next token. `rows` maps a sequence to its row of `logits`."""
     draws = [(row, seq.request, seq.random) for seq, row in rows.items()]
     return zip(rows, choose(logits, draws), strict=True)
 
 
 def choose(logits: Tensor, draws: list[Draw]) -> list[int]:
-    """A token for each draw. Draws may share a row, as a prompt's samples do at first."""
-    best = likeliest(logits)
-    tokens = [best[row] for row, _, _ in draws]
+    """Return a token for each draw.
 
-    # Those that sample replace their greedy token. Draws with equal settings go together.
+    Draws may share a row: all the answers to a prompt take their first token from the same logits.
+    """
+    greedy = likeliest(logits)
+    tokens = [greedy[row] for row, _, _ in draws]
+
+    # Above temperature 0, a sampled token replaces the greedy one. Draws with the same settings
+    # are sampled as one batch.
     groups: dict[Settings, list[int]] = defaultdict(list)
     for index, (_, request, _) in enumerate(draws):
         if request.temperature > 0:
@@ -66,13 +71,16 @@ def choose(logits: Tensor, draws: list[Draw]) -> list[int]:
 
 
 def likeliest(logits: Tensor) -> list[int]:
-    """Each row's greedy choice. Raises if that logit is infinite or NaN, which argmax prefers."""
-    if logits.device.type == "cpu":  # where NumPy's argmax is several times faster than torch's
+    """Return the argmax of each row, or raise if a row's largest logit is infinite or NaN.
+
+    argmax treats NaN as the largest value, so this check finds a NaN anywhere in the row.
+    """
+    if logits.device.type == "cpu":  # NumPy's argmax is several times faster than torch's
         best = torch.from_numpy(logits.float().numpy().argmax(-1))
     else:
         best = logits.argmax(-1)
     is_finite = logits.gather(1, best[:, None])[:, 0].isfinite()
-    # Both results are read in one call, as each call has to wait for a GPU.
+    # Each copy from a GPU has to wait for the GPU. Marking bad rows with -1 saves a second copy.
     tokens: list[int] = torch.where(is_finite, best, -1).tolist()
     if -1 in tokens:
         raise not_finite()
@@ -87,48 +95,52 @@ def not_finite() -> BadInput:
 
 
 def _sample_group(logits: Tensor, draws: list[Draw], settings: Settings) -> list[int]:
-    """A token for each draw. A row's weights are worked out once, however many draw from it."""
-    numbers_by_row: dict[int, list[float]] = defaultdict(list)
-    for row, _, stream in draws:
-        numbers_by_row[row].append(stream.random())
+    """Sample a token for each draw. Draws that share a row also share the work on its weights."""
+    uniforms_by_row: dict[int, list[float]] = defaultdict(list)
+    for row, _, generator in draws:
+        uniforms_by_row[row].append(generator.random())
 
-    rows = list(numbers_by_row)
+    rows = list(uniforms_by_row)
     tokens_by_row: dict[int, Iterator[int]] = {}
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        some_rows = rows[start : start + ROWS_AT_ONCE]
-        is_every_row = some_rows == list(range(len(logits)))  # then no copy is needed
-        their_logits = logits if is_every_row else logits[some_rows]
-        numbers = [numbers_by_row[row] for row in some_rows]
-        sampled = _sample(their_logits.float(), numbers, settings)
-        for row, tokens in zip(some_rows, sampled, strict=True):
+    for start in range(0, len(rows), ROWS_PER_CHUNK):
+        chunk = rows[start : start + ROWS_PER_CHUNK]
+        is_every_row = chunk == list(range(len(logits)))
+        chunk_logits = logits if is_every_row else logits[chunk]  # indexing makes a copy
+        uniforms = [uniforms_by_row[row] for row in chunk]
+        sampled = _sample(chunk_logits.float(), uniforms, settings)
+        for row, tokens in zip(chunk, sampled, strict=True):
             tokens_by_row[row] = iter(tokens)
     return [next(tokens_by_row[row]) for row, _, _ in draws]
 
 
-def _sample(logits: Tensor, numbers: list[list[float]], settings: Settings) -> list[list[int]]:
-    """For each row, a token for each of its random numbers. Shorter rows are padded."""
+def _sample(logits: Tensor, uniforms: list[list[float]], settings: Settings) -> list[list[int]]:
+    """Sample a token from row i of `logits` for each random number in `uniforms[i]`.
+
+    The returned lists are padded at the end to the same length.
+    """
     if 0 < settings.top_k < logits.shape[1]:
         kth_largest = logits.topk(settings.top_k).values[:, -1:]
         logits = logits.masked_fill(logits < kth_largest, -math.inf)
 
     if settings.top_p < 1:
         ids, weights = nucleus(logits, settings.temperature, settings.top_p)
-        chosen = ids.gather(1, _pick(weights, numbers))
+        chosen = ids.gather(1, _inverse_cdf(weights, uniforms))
     else:
-        chosen = _pick(token_weights(logits, settings.temperature), numbers)
+        chosen = _inverse_cdf(token_weights(logits, settings.temperature), uniforms)
     tokens: list[list[int]] = chosen.tolist()
     return tokens
 
 
-def _pick(weights: Tensor, numbers: list[list[float]]) -> Tensor:
-    """The index of the weight on which each random number from 0 to 1 falls.
+def _inverse_cdf(weights: Tensor, uniforms: list[list[float]]) -> Tensor:
+    """Map each random number in [0, 1) to a column, in proportion to the columns' weights.
 
-    The weights stay in the order of their token ids, unsorted. Another batch may round a logit
-    differently, which could swap two tokens in a sorted order, and so change the answer.
+    The weights stay in token id order. Rounding differs from batch to batch, so sorting by weight
+    could swap two nearly equal tokens, and the answer would then depend on the batch.
     """
-    ends = weights.cumsum_(1)
-    totals = ends[:, -1:]
-    width = max(len(row) for row in numbers)
-    padded = ends.new_tensor([row + [0] * (width - len(row)) for row in numbers])
-    # 1 - number is above 0, so it never falls on a dropped token at the very start.
-    return torch.searchsorted(ends, totals * (1 - padded))
+    cumulative = weights.cumsum_(1)
+    totals = cumulative[:, -1:]
+    width = max(len(row) for row in uniforms)
+    padded = cumulative.new_tensor([row + [0] * (width - len(row)) for row in uniforms])
+    # The targets are in (0, total]. A target of 0 would select column 0 even if its weight is 0.
+    targets = totals * (1 - padded)
+    return torch.searchsorted(cumulative, targets)

@@ -1,9 +1,13 @@
-"""An answer's text, decoded as its tokens arrive. Streams and stop strings need that."""
+"""Incremental detokenization: an answer's text, decoded one token at a time.
+
+Streaming and stop strings need the text before the answer has ended. A `Request` (request.py)
+keeps an `AnswerText` for each of its answers, and adds each new token to it.
+"""
 
 import codecs
 from collections.abc import Callable, Sequence
 
-# The bytes that some tokens add to the text. A token may hold only a part of a character.
+# Turns token ids into UTF-8 bytes. A token may hold only some of a character's bytes.
 Decode = Callable[[list[int]], bytes]
 
 
@@ -13,42 +17,42 @@ def _continues_a_character(data: bytes) -> bool:
 
 
 class AnswerText:
-    """Text that only ever grows, so that a client never has to take anything back.
+    """The text of one answer. It is append-only, because streamed text cannot be retracted.
 
-    Two things are therefore held back until later tokens settle them: half a character, and an
-    ending that may turn out to be the start of a stop string.
+    Two things are therefore held back until later tokens arrive: an incomplete UTF-8 character,
+    and a suffix that may turn out to be the start of a stop string.
     """
 
     def __init__(self, decode: Decode, stop: Sequence[str] = ()) -> None:
         self.decode = decode
         self.stop = stop
-        self.stopped = False  # whether the text has reached a stop string, which it leaves out
+        self.stopped = False  # whether a stop string was found. The text ends just before it.
         self.length = 0  # in whole characters, including those held back
         self.offset = 0  # the index of the character in which the latest token begins
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held_back = ""
-        self._pieces: list[str] = []
-        self._pieces_taken = 0
+        self._held_back = ""  # the suffix that may be the start of a stop string
+        self._pieces: list[str] = []  # the text before that suffix
+        self._pieces_taken = 0  # how many pieces `take` has returned
 
     def __str__(self) -> str:
         return "".join(self._pieces)
 
     def add(self, token: int) -> None:
         data = self.decode([token])
-        half_a_character, _ = self._utf8.getstate()
+        pending_bytes, _ = self._utf8.getstate()  # of an incomplete character
         self.offset = self.length
-        if half_a_character and data and not _continues_a_character(data):
-            self.offset += 1  # that half becomes U+FFFD, and this token begins after it
+        if pending_bytes and data and not _continues_a_character(data):
+            self.offset += 1  # the pending bytes become U+FFFD, and this token begins after that
         self._append(self._utf8.decode(data))
 
     def end(self) -> None:
-        """No more tokens will come, so nothing needs holding back."""
+        """Release whatever is held back. Call this after the last token."""
         self._append(self._utf8.decode(b"", final=True))
         self._pieces.append(self._held_back)
         self._held_back = ""
 
     def take(self) -> str:
-        """What the text has gained since the last call."""
+        """Return the text that is new since the last call."""
         new_pieces = self._pieces[self._pieces_taken :]
         self._pieces_taken = len(self._pieces)
         return "".join(new_pieces)
@@ -58,18 +62,18 @@ class AnswerText:
             return
         self.length += len(characters)
         text = self._held_back + characters
-        stops_at = [text.index(stop) for stop in self.stop if stop in text]
-        if stops_at:
-            self._pieces.append(text[: min(stops_at)])
+        stop_indices = [text.index(stop) for stop in self.stop if stop in text]
+        if stop_indices:
+            self._pieces.append(text[: min(stop_indices)])
             self._held_back = ""
             self.stopped = True
         else:
-            settled = self._settled_length(text)
-            self._pieces.append(text[:settled])
-            self._held_back = text[settled:]
+            start = self._partial_stop_start(text)
+            self._pieces.append(text[:start])
+            self._held_back = text[start:]
 
-    def _settled_length(self, text: str) -> int:
-        """How much of `text` comes before any ending that a stop string begins with."""
+    def _partial_stop_start(self, text: str) -> int:
+        """The index of the longest suffix that is a prefix of a stop string, or else len(text)."""
         for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self.stop):
                 return start

@@ -1,10 +1,11 @@
-"""Top-p sampling keeps the likeliest tokens that together make up p of the weight: the nucleus.
+"""Top-p sampling, for sampling.py.
 
-Sorting the whole vocabulary for that would take longer than the model's step. But most tokens
-weigh so little that even all of them together cannot reach into the nucleus. A quick pass in
-float32 sets those aside, and only the other few hundred are sorted, in float64.
+The nucleus is the smallest set of likeliest tokens whose probabilities add up to at least p.
+Sorting the whole vocabulary to find it would take longer than the model's forward pass. Most
+tokens are too unlikely to be in the nucleus, so a quick pass in float32 rules them out. Only the
+remaining candidates, typically a few hundred, are sorted, in float64.
 
-Each tensor here has a row for each sequence.
+`logits` has the shape (rows, vocabulary), with a row for each sequence.
 """
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 
 def token_weights(logits: Tensor, temperature: float) -> Tensor:
-    """exp(logit / temperature), scaled so that the largest is 1. Then none can overflow."""
+    """exp(logit / temperature), scaled so that each row's largest weight is 1 to avoid overflow."""
     weights = logits.double()
     weights -= logits.amax(1, keepdim=True)
     weights /= temperature
@@ -21,68 +22,75 @@ def token_weights(logits: Tensor, temperature: float) -> Tensor:
 
 
 def nucleus(logits: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
-    """Some token ids in rising order, and their weights. Those outside the nucleus weigh 0."""
-    ids, is_real, share = _candidates(logits, temperature, top_p)
-    weights = token_weights(logits.gather(1, ids), temperature) * is_real
-    whole_vocabulary = weights.sum(1, keepdim=True) / share
+    """Return the candidates' token ids, in rising order, and their weights.
 
-    # Go down the weights, largest first, to the one with which their sum reaches p.
-    ranked = _descending(weights)
-    last_rank = torch.searchsorted(ranked.cumsum(1), top_p * whole_vocabulary)
-    last_rank = last_rank.minimum(is_real.sum(1, keepdim=True) - 1)
+    Both have the shape (rows, candidates). A candidate outside the nucleus has the weight 0.
+    """
+    ids, is_valid, candidate_mass = _candidates(logits, temperature, top_p)
+    weights = token_weights(logits.gather(1, ids), temperature) * is_valid
+    total_weight = weights.sum(1, keepdim=True) / candidate_mass  # of the whole vocabulary
+
+    # Find the rank at which the cumulative weight, largest first, reaches p of the total.
+    # Rounding can put that rank past the last candidate, so it is clamped.
+    ranked = _sort_descending(weights)
+    last_rank = torch.searchsorted(ranked.cumsum(1), top_p * total_weight)
+    last_rank = last_rank.minimum(is_valid.sum(1, keepdim=True) - 1)
     cutoff = ranked.gather(1, last_rank)
 
-    # Several tokens may weigh exactly that much. Of those, the lowest ids get the places left.
+    # The nucleus has last_rank + 1 tokens. If several tie at the cutoff, the lowest ids are kept.
     above = weights > cutoff
     tied = weights == cutoff
-    places_left = last_rank + 1 - above.sum(1, keepdim=True)
-    kept = above | (tied & (tied.cumsum(1) <= places_left))
+    num_tied_to_keep = last_rank + 1 - above.sum(1, keepdim=True)
+    kept = above | (tied & (tied.cumsum(1) <= num_tied_to_keep))
     return ids, weights * kept
 
 
 def _candidates(logits: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The tokens that may be in the nucleus.
+    """Find the tokens that may be in the nucleus. Returns:
 
-    Returns their ids, padded to one length; which entries are real and not padding; and the share
-    of the whole probability that they have.
+    ids             (rows, candidates)  their token ids, with short rows padded by zeros
+    is_valid        (rows, candidates)  False for the padding
+    candidate_mass  (rows, 1)           the sum of their probabilities
     """
     vocab = logits.shape[1]
-    probabilities = _rough_probabilities(logits, temperature).view(-1)
-    # If every token had less than this, all together would still have less than 1 - p.
-    negligible = 0.99 * (1 - top_p) / vocab
-    places = _indices_of_at_least(probabilities, negligible)
-    rows = places // vocab
+    probabilities = _float32_softmax(logits, temperature).view(-1)
+    # The tokens below (1 - p) / vocab add up to less than 1 - p. The other tokens therefore add up
+    # to more than p, and contain the nucleus. The factor 0.99 is a margin for rounding.
+    threshold = 0.99 * (1 - top_p) / vocab
+    flat_indices = _indices_of_at_least(probabilities, threshold)  # each is row * vocab + token id
+    rows = flat_indices // vocab
 
     counts = rows.bincount()[:, None]
-    is_real = torch.arange(int(counts.max()), device=logits.device) < counts
-    ids = places.new_zeros(is_real.shape).masked_scatter_(is_real, places % vocab)
+    is_valid = torch.arange(int(counts.max()), device=logits.device) < counts
+    ids = flat_indices.new_zeros(is_valid.shape).masked_scatter_(is_valid, flat_indices % vocab)
 
-    # The two parts are summed apart, so that rounding in the large one cannot hide the small one.
-    likely = torch.zeros(len(logits), dtype=torch.float64, device=logits.device)
-    likely.index_add_(0, rows, probabilities[places].double())
-    unlikely = probabilities.index_fill_(0, places, 0).view(-1, vocab).sum(1)
-    share = likely / (likely + unlikely)
-    return ids, is_real, share[:, None]
+    # The softmax adds up to 1 only within rounding, and that error may exceed the probability of
+    # all the excluded tokens. So both groups are summed, and the result is normalized again.
+    included = torch.zeros(len(logits), dtype=torch.float64, device=logits.device)
+    included.index_add_(0, rows, probabilities[flat_indices].double())
+    excluded = probabilities.index_fill_(0, flat_indices, 0).view(-1, vocab).sum(1)
+    candidate_mass = included / (included + excluded)
+    return ids, is_valid, candidate_mass[:, None]
 
 
-def _rough_probabilities(logits: Tensor, temperature: float) -> Tensor:
-    """Softmax in float32, in place on one copy of the logits."""
+def _float32_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """softmax(logits / temperature), computed in place on a single copy of the logits."""
     scaled = logits - logits.amax(1, keepdim=True)
     scaled /= min(max(temperature, 1e-30), 1e30)  # within the range of a float32
     scaled.clamp_(min=-60)  # exp is slow where its result is close to underflowing
     return torch.softmax(scaled, 1, out=scaled)
 
 
-# On a CPU, NumPy does these two several times faster than torch.
+# The two functions below use NumPy on a CPU, where it is several times faster than torch.
 
 
-def _indices_of_at_least(values: Tensor, least: float) -> Tensor:
+def _indices_of_at_least(values: Tensor, threshold: float) -> Tensor:
     if values.device.type == "cpu":
-        return torch.from_numpy(np.flatnonzero(values.numpy() >= least))
-    return (values >= least).nonzero()[:, 0]
+        return torch.from_numpy(np.flatnonzero(values.numpy() >= threshold))
+    return (values >= threshold).nonzero()[:, 0]
 
 
-def _descending(weights: Tensor) -> Tensor:
+def _sort_descending(weights: Tensor) -> Tensor:
     if weights.device.type == "cpu":
         return torch.from_numpy(-np.sort(-weights.numpy()))
     return weights.sort(descending=True).values

@@ -1,1 +1,1 @@
-"""The Python API: `LLM`, and the engine under it."""
+"""The Python API. Start with `LLM` in llm.py, which drives the `Engine` in engine.py."""

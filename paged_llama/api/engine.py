@@ -1,8 +1,9 @@
-"""One scheduler that lives as long as the model. Requests join and leave between its steps.
+"""`Engine`: a long-lived scheduler and KV cache. Requests join and leave between its steps.
 
-The engine drives the scheduler through the same loop as llama3-paged.py, and knows nothing of
-its class. It changes the logits on their way from the model to the scheduler (penalties.py), and
-hears of new tokens from the requests (gains.py).
+`LLM` (llm.py) and the server (serve/worker.py) both drive an engine. Each step is one iteration
+of the decode loop in llama3-paged.py, called "the script" below. The engine adds two things
+without changing the scheduler: it adjusts the logits before they are sampled (penalties.py), and
+it collects each new token as a `Gain` (gains.py).
 """
 
 import random
@@ -28,11 +29,11 @@ __all__ = ["Engine", "Gain"]
 
 
 class EnginePool(paged.BlockManager):
-    """The script's block manager, with the two things that a long-lived engine adds."""
+    """The script's block manager, which can also bypass the prefix cache and be reset."""
 
     def cached_prefix(self, seq: paged.Sequence) -> list[int]:
         if logprobs.needs_prompt_scores(seq):
-            return []  # a hit would skip the very logits that score the prompt
+            return []  # cached tokens skip the model, and prompt_logprobs needs their logits
         return super().cached_prefix(seq)
 
     def reset(self) -> None:
@@ -54,14 +55,14 @@ class Engine:
             run.num_blocks, run.block_size, options.prefix_cache, self.cache.copy
         )
         self._scheduler = schedulers.build(scheduler_cls or paged.Scheduler, self.blocks, options)
-        # The script's scheduler is known to keep the rules, so only another pays for the checks.
+        # The checks in rules.py take time, so only a user's own scheduler gets them.
         self._decode = paged.decode if scheduler_cls is None else rules.checked
 
-        # The longest prompt and answer that fit. An answer's last token needs no slot.
+        # The limit on prompt plus answer. The + 1 is the answer's last token, which needs no slot.
         self.max_model_len = min(run.max_seq_len, run.num_blocks * run.block_size + 1)
         self.sampling_defaults = _sampling_defaults(run.config)
-        self._maker = RequestMaker(run.tokenizer, run.config, self.max_model_len)
-        self._seeds = random.Random(seed)
+        self._request_maker = RequestMaker(run.tokenizer, run.config, self.max_model_len)
+        self._seed_generator = random.Random(seed)
         self._collector = GainCollector(run.tokenizer)
         self._stepping = False
         self._aborted: set[Request] = set()  # to be dropped once the current step has ended
@@ -82,15 +83,15 @@ class Engine:
     # ---- From a prompt to a request ----
 
     def default_params(self) -> SamplingParams:
-        """The settings for a caller who gives none: those that the model's makers recommend."""
+        """The settings from the model's generation_config.json, for a caller who gives none."""
         return SamplingParams(**self.sampling_defaults)
 
     def prepare(
         self, prompt: inputs.Input, params: SamplingParams | None = None, number: int | None = None
     ) -> Request:
-        """Tokenize and check a prompt. One that can never be answered raises ValueError.
+        """Tokenize and check a prompt. Raises ValueError if it can never be answered.
 
-        `number` is its place among several prompts, for the message.
+        `number` is the prompt's position among several, from 1. Error messages begin with it.
         """
         params = self._checked_params(params or self.default_params())
         label = "" if number is None else f"prompt {number}: "
@@ -100,9 +101,10 @@ class Engine:
             raise BadInput(f"{label}{error}", field=error.field) from None
 
         with errors_in_keywords():
-            request = self._maker.make(parsed, number or 1, params)
-            if request.error:  # the only cause is its length
-                raise BadInput(label + self._too_long(request), code="context_length_exceeded")
+            request = self._request_maker.make(parsed, number or 1, params)
+            if request.error:  # `make` sets this only for a prompt that is too long
+                message = label + self._too_long_message(request)
+                raise BadInput(message, code="context_length_exceeded")
         if isinstance(parsed, Text) and not parsed.parse_special:
             self._warn_of_control_tokens(parsed.text)
 
@@ -113,16 +115,16 @@ class Engine:
         return request
 
     def _checked_params(self, params: SamplingParams) -> SamplingParams:
-        """A copy with a definite seed. Copying checks it again, in case a field was changed."""
-        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
-        params = replace(params, seed=seed)
+        """Return a checked copy that has a seed."""
+        seed = self._seed_generator.getrandbits(64) if params.seed in (None, -1) else params.seed
+        params = replace(params, seed=seed)  # validates again, as the caller may have set a field
         largest_id = max(params.biases, default=0)
         if largest_id >= self.run.config.vocab:
             message = f"logit_bias has the token id {largest_id}, outside the model's vocabulary"
             raise BadInput(message, field="logit_bias")
         return params
 
-    def _too_long(self, request: Request) -> str:
+    def _too_long_message(self, request: Request) -> str:
         needed = self.blocks.blocks_for(len(request.prompt))
         available = self.blocks.num_blocks
         if needed > available:
@@ -141,16 +143,17 @@ class Engine:
     ) -> Request:
         """Queue a prompt, or a request from `prepare`. It can join the batch at the next step."""
         request = prompt if isinstance(prompt, Request) else self.prepare(prompt, sampling_params)
-        self._collector.listen_to(request)
+        self._collector.watch(request)
         self.scheduler.add(request)
         if request.error:
             raise BadInput(request.error)
         return request
 
     def abort(self, *requests: Request) -> None:
-        """Drop these, whether waiting, running, preempted or finished, and free their blocks."""
+        """Drop the requests, whether waiting, running or finished, and free their blocks."""
         self._aborted.update(requests)
-        # The garbage collector can close an abandoned stream in the middle of a step.
+        # This can be called during a step, when the garbage collector closes an abandoned stream.
+        # The scheduler must not change then, so `step` drops the requests at its end.
         if not self._stepping:
             self._drop_aborted()
 
@@ -167,13 +170,16 @@ class Engine:
     # ---- Stepping ----
 
     def step(self) -> list[Gain]:
-        """One forward pass. After an exception the engine is sound, with its pool emptied."""
+        """Run one forward pass, and return the new tokens.
+
+        If the step raises, the pool is emptied and the engine remains usable.
+        """
         self._stepping = True
         try:
             with kernels.stepping():
                 next(self._decode(self.scheduler, self._compute), None)
         except BaseException:
-            self.reset_prefix_cache()  # it may list blocks that the step did not get to write
+            self.reset_prefix_cache()  # the cache may list blocks that were never written
             raise
         finally:
             self._stepping = False
@@ -181,7 +187,7 @@ class Engine:
         return self._collector.take()
 
     def _compute(self, work: paged.Work) -> Tensor:
-        """The logits that the scheduler samples from."""
+        """Run the model, and return the adjusted logits that the scheduler samples from."""
         logits = self._forward(work)
         self._collector.keep_logits(work, logits)
         return penalties.adjust_logits(work, logits)
@@ -199,11 +205,12 @@ class Engine:
         scheduler.running.clear()
         scheduler.waiting.clear()
         for seq in sequences:
-            # A step that was interrupted may have left a sequence in one of two passing states.
-            if seq.sample in seq.request.outputs:
-                continue  # it has just finished
-            if seq.sample > 0 and len(seq.tokens) == len(seq.request.prompt):
-                continue  # it is a fork with no token yet, and its parent will make it again
+            # An interrupted step can leave a sequence that has finished, or a fork that has no
+            # token yet. Neither is queued again: the fork's parent will create a new fork.
+            is_finished = seq.sample in seq.request.outputs
+            is_new_fork = seq.sample > 0 and len(seq.tokens) == len(seq.request.prompt)
+            if is_finished or is_new_fork:
+                continue
             seq.block_table = []
             seq.num_computed = 0
             seq.status = paged.Status.WAITING
@@ -211,12 +218,12 @@ class Engine:
 
 
 def _sampling_defaults(config: Config) -> dict[str, Any]:
-    """The settings in the model's generation_config.json, as keywords of SamplingParams."""
+    """The valid settings in the model's generation_config.json, as SamplingParams keywords."""
     usable = {}
     for name, value in config.sampling_defaults.items():
         setting: dict[str, Any] = {name: value}
         try:
-            SamplingParams(**setting)
+            SamplingParams(**setting)  # built only to validate the value
         except BadInput as error:  # one bad value must not fail every request
             note(f"a setting in the model's generation_config.json is not used: {error}")
         else:

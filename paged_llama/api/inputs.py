@@ -1,4 +1,8 @@
-"""What the Python API takes as a prompt. Nothing in one is dropped or reinterpreted in silence."""
+"""Parse the forms of prompt that `LLM` and `Engine` accept into a `Prompt` or a `Text`.
+
+`Engine.prepare` calls `parse`, and model/workload.py then tokenizes the result. A malformed prompt
+raises BadInput, and a key that is not used causes a warning.
+"""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,29 +16,29 @@ from paged_llama.prompts import Prompt, parse_messages, parse_record
 
 # Text to continue, token ids, {"prompt": text}, {"prompt_token_ids": ...} or {"messages": ...}.
 Input = str | Iterable[int] | Mapping[str, object]
-Fields = dict[str, Any]  # a prompt that came as a dict. Its values are not checked yet.
+Fields = dict[str, Any]  # a prompt or a chat turn given as a dict, with unchecked values
 Value = TypeVar("Value")
 
-# The keys that can hold the prompt itself. If a dict has several, the first in this list counts.
+# The keys that can hold the prompt itself. If a dict has several, the first listed here is used.
 _PROMPT_KEYS = ("prompt_token_ids", "messages", "conversations", "prompt")
 # The keys of a turn that reach the chat template. The last two are ShareGPT's names.
 _TURN_KEYS = ("role", "content", "name", "from", "value")
 
 
 def to_builtin(value: object) -> object:
-    """Arrays, tensors and other collections as lists, and NumPy's numbers as Python's."""
+    """Convert arrays, tensors and other collections to lists or dicts, and scalars to Python's."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
         return {key: to_builtin(item) for key, item in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        # Most items are token ids, and a call for each of those would be slow.
+        # Most items are token ids, and a recursive call for each id would be slow.
         return [item if type(item) is int else to_builtin(item) for item in value]
     return value
 
 
 def list_prompts(prompts: object) -> list[Any]:
-    """A call's prompts, whether it gave one or several. A bare list of ids is one prompt."""
+    """Turn one prompt or several into a list of prompts. A flat list of ids is one prompt."""
     prompts = to_builtin(prompts)
     if not isinstance(prompts, list):
         return [prompts]
@@ -44,7 +48,7 @@ def list_prompts(prompts: object) -> list[Any]:
 
 
 def list_conversations(messages: object) -> list[Any]:
-    """A call's conversations, whether it gave one or several. Each is a list of turns."""
+    """Turn one conversation or several into a list of them. A conversation is a list of turns."""
     messages = to_builtin(messages)
     if isinstance(messages, list) and all(isinstance(item, list) for item in messages):
         return messages
@@ -52,7 +56,7 @@ def list_conversations(messages: object) -> list[Any]:
 
 
 def parse(prompt: Input) -> tuple[Prompt | Text, str | None]:
-    """The prompt, and its cache_salt."""
+    """Return the parsed prompt and its cache_salt, which only a dict can have."""
     given = to_builtin(prompt)
     if isinstance(given, str):
         return Text(given), None
@@ -64,13 +68,13 @@ def parse(prompt: Input) -> tuple[Prompt | Text, str | None]:
 
 
 def _parse_dict(given: Fields) -> tuple[Prompt | Text, str | None]:
-    """Each field is removed as it is used, so that those left over can be warned of."""
+    """Pop each field as it is used, and then warn about the fields that remain."""
     fields = {str(key).lower(): value for key, value in given.items()}
     if not fields.keys() & _PROMPT_KEYS:
         raise BadInput(f"it has none of the keys {', '.join(_PROMPT_KEYS)}")
     fields = {key: value for key, value in fields.items() if value not in (None, "", [])}
 
-    cache_salt = _pop(fields, "cache_salt", str)
+    cache_salt = _pop_typed(fields, "cache_salt", str)
     max_tokens = fields.pop("max_tokens", None)
     if max_tokens is not None:
         check_whole("max_tokens", max_tokens, 1)
@@ -96,17 +100,18 @@ def _pop_prompt(fields: Fields, max_tokens: int | None) -> Prompt | Text:
     if key == "messages":
         messages = parse_messages(value)
         _warn_of_unused(_unused_turn_keys(value))
-        template_kwargs = _pop(fields, "chat_template_kwargs", dict)
+        template_kwargs = _pop_typed(fields, "chat_template_kwargs", dict)
         return Prompt(messages=messages, max_tokens=max_tokens, template_kwargs=template_kwargs)
 
-    # Token ids and ShareGPT's conversations are read as they are in a prompt file.
+    # Token ids and ShareGPT conversations go through the parser for prompt files.
     prompt = parse_record({key: value, "max_tokens": max_tokens})
     if prompt is None:
         raise BadInput("it is empty, or has no turn from the user")
     return prompt
 
 
-def _pop(fields: Fields, key: str, kind: type[Value]) -> Value | None:
+def _pop_typed(fields: Fields, key: str, kind: type[Value]) -> Value | None:
+    """Remove and return an optional field, which must have the type `kind`."""
     value = fields.pop(key, None)
     if value is None or isinstance(value, kind):
         return value

@@ -1,4 +1,8 @@
-"""Messages name a setting by its flag. A caller in Python knows it by its keyword."""
+"""Translate command-line flags in error messages to `LLM`'s keyword arguments.
+
+The rest of the package writes its messages for the command line. llm.py and engine.py wrap their
+calls in `errors_in_keywords`, so that a Python caller reads max_model_len, not --max-seq-len.
+"""
 
 import re
 from collections.abc import Iterator
@@ -19,13 +23,13 @@ KEYWORDS = {
     "--num-blocks": "num_blocks",
     "--quantization": "quantization",
 }
-# A flag begins a word. The dashes in a path such as models--Org--Name do not.
+# A flag comes first, or after a space or "(". This excludes paths such as models--org--name.
 _FLAG = re.compile(r"(?<![^\s(])--[a-z][a-z-]*")
 
 
 @contextmanager
 def errors_in_keywords() -> Iterator[None]:
-    """Spell the flags in an error's message as `LLM`'s keywords."""
+    """Re-raise an error with each flag in its message replaced by the matching keyword."""
     try:
         yield
     except (BadInput, OutOfMemory) as error:

@@ -1,4 +1,8 @@
-"""The engine for notebooks and programs, in vLLM's names."""
+"""`LLM`: the Python interface for notebooks and programs, with the same names as vLLM's.
+
+Each call to `generate`, `chat` or `stream` queues its prompts in one shared `Engine` (engine.py)
+and steps the engine until they are answered. A `Call` (outputs.py) collects that call's results.
+"""
 
 import inspect
 import os
@@ -25,19 +29,19 @@ __all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
 
 Conversation = Sequence[Mapping[str, object]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-# True, False, None for "on a terminal", or a function that makes the bar, as `tqdm` does.
+# Whether to show a progress bar (None: only on a terminal), or a tqdm-like function that makes one.
 UseTqdm = bool | None | Callable[..., "tqdm[NoReturn]"]
 
 # As in vLLM. The rest of a GPU is left for other work, such as a second LLM in a notebook.
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM takes these too
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM accepts these names
 
 
 class LLM:
     """A model and one pool of blocks, whose prefix cache lasts from call to call.
 
-    docs/python.md describes the keywords. `enforce_eager` forbids CUDA graphs, and as the
-    engine uses none, both of its values are honoured.
+    docs/python.md describes the keywords. In vLLM, `enforce_eager` turns CUDA graphs off. It has
+    no effect here, because this engine never uses them.
     """
 
     def __init__(
@@ -61,7 +65,7 @@ class LLM:
         seed: int = 0,
         **unknown: NoReturn,
     ) -> None:
-        _refuse_keywords(unknown)
+        _refuse_unknown_keywords(unknown)
         dtype = str(dtype).removeprefix("torch.")
         if gpu_memory_utilization is None and kv_memory is None and num_blocks is None:
             gpu_memory_utilization = DEFAULT_GPU_MEMORY_UTILIZATION
@@ -86,7 +90,7 @@ class LLM:
             )
             run = prepare(options, with_prompts=False)
             self.engine = Engine(run, cast(int, inputs.to_builtin(seed)), scheduler_cls)
-        self._calls: set[Call] = set()  # those whose requests are in the engine
+        self._calls: set[Call] = set()  # the calls in progress, including paused streams
 
     def __setattr__(self, name: str, value: object) -> None:
         schedulers.refuse_assignment(name)
@@ -101,7 +105,7 @@ class LLM:
         self.engine.reset_prefix_cache()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call with no `sampling_params` uses: the model's generation_config.json."""
+        """The settings for a call with no `sampling_params`, from generation_config.json."""
         return self.engine.default_params()
 
     def generate(
@@ -140,8 +144,8 @@ class LLM:
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate`, but yields a request's result so far whenever it gains a token."""
         stream = self._stream(self._prepare_call(prompts, sampling_params))
-        # Run it to its first yield. Its requests are then queued, and closing or dropping the
-        # generator takes them out again, even if it is never read.
+        # Run the generator to its `yield None`. The requests are then queued, and closing or
+        # dropping the generator aborts them, even if the caller never reads from it.
         next(stream)
         return cast(Generator[RequestOutput, None, None], stream)
 
@@ -153,11 +157,11 @@ class LLM:
                     yield snapshot(result)
 
     def _prepare_call(self, prompts: Input | Iterable[Input], sampling_params: Params) -> Call:
-        """Check everything before any work, so that an error costs no answer."""
+        """Check every prompt before generating, so that a bad prompt cannot waste finished work."""
         prompt_list = inputs.list_prompts(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
-        params_list = _params_for_each(sampling_params, len(prompt_list))
+        params_list = _params_per_prompt(sampling_params, len(prompt_list))
         requests = [
             self.engine.prepare(prompt, params_list[index], number=index + 1)
             for index, prompt in enumerate(prompt_list)
@@ -166,7 +170,7 @@ class LLM:
 
     @contextmanager
     def _running(self, call: Call) -> Iterator[None]:
-        """Queue the call's requests. However it ends, they leave and free their blocks."""
+        """Queue the call's requests. On exit, even by an exception, abort any that remain."""
         try:
             self._calls.add(call)
             for request in call.results:
@@ -177,7 +181,7 @@ class LLM:
             self._calls.discard(call)
 
     def _advance(self, call: Call) -> list[RequestOutput]:
-        """Step until this call gains a token, and return the results that changed."""
+        """Step the engine until this call has a new token, and return the results that changed."""
         while not call.unread_steps:
             if not self.engine.busy:
                 raise RuntimeError(
@@ -186,19 +190,20 @@ class LLM:
                 )
             with errors_in_keywords():
                 gains = self.engine.step()
-            # A copy, as the garbage collector may close a stream during the loop.
+            # Loop over a copy: the garbage collector may close a stream, which changes the set.
             for open_call in list(self._calls):
                 open_call.receive_step(gains)
         return call.read_step()
 
 
-def _params_for_each(given: object, num_prompts: int) -> list[SamplingParams]:
-    each: list[Any] = list(given) if isinstance(given, Iterable) else [given] * num_prompts
-    if len(each) != num_prompts or not all(isinstance(item, SamplingParams) for item in each):
+def _params_per_prompt(given: object, num_prompts: int) -> list[SamplingParams]:
+    """Return a SamplingParams for each prompt. `given` is one for all prompts, or a list."""
+    params: list[Any] = list(given) if isinstance(given, Iterable) else [given] * num_prompts
+    if len(params) != num_prompts or not all(isinstance(item, SamplingParams) for item in params):
         raise BadInput("give one SamplingParams, or a list with one for each prompt")
-    if sum(params.n for params in each) > limits.MAX_SEQUENCES:
+    if sum(item.n for item in params) > limits.MAX_SEQUENCES:
         raise BadInput(f"one call may ask for at most {limits.MAX_SEQUENCES:,} answers")
-    return each
+    return params
 
 
 def _progress_bar(use_tqdm: UseTqdm, num_prompts: int) -> "tqdm[NoReturn]":
@@ -208,8 +213,8 @@ def _progress_bar(use_tqdm: UseTqdm, num_prompts: int) -> "tqdm[NoReturn]":
     return tqdm(total=num_prompts, desc="Processed prompts", disable=disable)
 
 
-def _refuse_keywords(unknown: Mapping[str, object]) -> None:
-    """vLLM has many keywords that we lack, so list those that we have."""
+def _refuse_unknown_keywords(unknown: Mapping[str, object]) -> None:
+    """Code written for vLLM may pass keywords that `LLM` lacks, so list the supported ones."""
     if unknown:
         known = ", ".join(inspect.getfullargspec(LLM.__init__).kwonlyargs)
         raise BadInput(f"LLM has no keyword {', '.join(unknown)}. It takes model, {known}")

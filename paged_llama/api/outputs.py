@@ -1,4 +1,8 @@
-"""The results that `LLM` returns, in vLLM's names, and how they grow from the engine's gains."""
+"""The results that `LLM` returns, with the same names as vLLM's.
+
+Each engine step returns gains (gains.py): the new token and text of each answer. `Call` appends
+them to the results.
+"""
 
 from collections import deque
 from copy import copy
@@ -24,7 +28,7 @@ class CompletionOutput:
 class RequestOutput:
     """A prompt and its answers."""
 
-    request_id: str  # its place among the call's prompts
+    request_id: str  # the prompt's index in the call
     prompt: str
     prompt_token_ids: list[int] = field(repr=False)
     outputs: list[CompletionOutput]
@@ -36,8 +40,8 @@ class RequestOutput:
 class Call:
     """The requests of one call to `generate` or `stream`, and their results so far.
 
-    Every call shares the engine's steps, so a paused stream gains tokens while another call runs.
-    They wait in `unread_steps` until the stream is read again.
+    All calls share one engine, so a paused stream receives tokens while another call runs. Those
+    tokens wait in `unread_steps` until the stream is read again.
     """
 
     def __init__(self, requests: list[Request]) -> None:
@@ -48,7 +52,7 @@ class Call:
         self.unread_steps: deque[list[Gain]] = deque()
 
     def receive_step(self, gains: list[Gain]) -> None:
-        """Keep those of a step's gains that belong to this call."""
+        """Queue the gains of one step that belong to this call."""
         own = [gain for gain in gains if gain.request in self.results]
         if own:
             self.unread_steps.append(own)
@@ -58,7 +62,7 @@ class Call:
         changed: dict[Request, RequestOutput] = {}
         for gain in self.unread_steps.popleft():
             result = self.results[gain.request]
-            _extend(result.outputs[gain.sample], gain)
+            _append_gain(result.outputs[gain.sample], gain)
             if gain.finish_reason:
                 self.unfinished_answers -= 1
             changed[gain.request] = result
@@ -94,7 +98,7 @@ def _empty_result(request_id: str, request: Request) -> RequestOutput:
     )
 
 
-def _extend(output: CompletionOutput, gain: Gain) -> None:
+def _append_gain(output: CompletionOutput, gain: Gain) -> None:
     output.token_ids += gain.token_ids
     output.text += gain.text
     output.finish_reason = gain.finish_reason

@@ -1,6 +1,7 @@
-"""The rules that a scheduler must keep, checked at every step of one that a user has written.
+"""Check that a user's own scheduler keeps the invariants of llama3-paged.py's `Scheduler`.
 
-A broken rule would otherwise show much later, as a wrong answer or as an error in a kernel.
+engine.py and the tools run such a scheduler through `checked`, which tests every step. A broken
+rule would otherwise show much later, as a wrong answer or as an error in a kernel.
 """
 
 import inspect
@@ -14,13 +15,14 @@ from paged_llama.paged import Scheduler, Sequence, Status, Work
 
 
 def check_scheduler_class(candidate: object) -> type[Scheduler]:
-    """A scheduler is given as a class, and built with the arguments of the script's own."""
+    """Return `candidate` if it is a subclass of Scheduler that takes the same arguments."""
     if not (isinstance(candidate, type) and issubclass(candidate, Scheduler)):
         raise BadInput(
             f"a scheduler must be a subclass of paged_llama.paged.Scheduler, not {candidate!r:.80}",
             field="scheduler_cls",
         )
     try:
+        # `bind` raises TypeError unless the class can be called with three positional arguments.
         inspect.signature(candidate).bind("blocks", "max_batch_tokens", "max_running")
     except TypeError as error:
         raise BadInput(
@@ -32,11 +34,11 @@ def check_scheduler_class(candidate: object) -> type[Scheduler]:
 
 
 def checked(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator[Work]:
-    """`paged.decode`, but a step that breaks a rule raises BadInput, which names the rule."""
+    """Like `paged.decode`, but a step that breaks a rule raises a BadInput that names the rule."""
     while scheduler.waiting or scheduler.running:
         try:
             work = _checked_step(scheduler, compute)
-        except AssertionError as error:  # from the checks below, or from the script's own
+        except AssertionError as error:  # from an assert below, or from one in llama3-paged.py
             name = type(scheduler).__name__
             step = scheduler.stats.steps + 1
             message = f"{name} breaks a rule: {error} (step {step:,}; see docs/policies.md)"
@@ -45,6 +47,7 @@ def checked(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator
 
 
 def _checked_step(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Work:
+    """Run one step, with the checks placed between `schedule` and the forward pass."""
     lengths_before = {seq: len(seq.tokens) for seq in scheduler.running}
     num_sequences = len(scheduler.waiting) + len(scheduler.running)
 
@@ -77,6 +80,7 @@ def _check_queues(
 
 
 def _check_work(scheduler: Scheduler, work: Work) -> None:
+    """Check what `schedule` returned: pairs of (sequence, number of tokens to compute)."""
     running = set(scheduler.running)
     assert len({seq for seq, _ in work}) == len(work), "a step may list a sequence only once"
     assert sum(count for _, count in work) <= scheduler.max_batch_tokens, (

@@ -1,4 +1,7 @@
-"""`scheduler_cls`: from what a caller gave to a working scheduler, or to a message."""
+"""Load and build the class given as `LLM(scheduler_cls=...)`, with a message for each mistake.
+
+rules.py checks the scheduler's behaviour once it runs.
+"""
 
 import pkgutil
 
@@ -9,7 +12,7 @@ from paged_llama.options import Options
 
 
 def find_class(given: object) -> type[paged.Scheduler]:
-    """`given` is a subclass of Scheduler or, as vLLM allows, its name as "module.Class"."""
+    """Return the scheduler class. `given` is the class or, as in vLLM, a string "module.Class"."""
     if isinstance(given, paged.Scheduler):
         message = f"scheduler_cls takes the class {type(given).__name__}, not an instance of it"
         raise BadInput(message, field="scheduler_cls")
@@ -40,7 +43,10 @@ def build(
 
 
 def refuse_assignment(name: str) -> None:
-    """A scheduler that is assigned later would have none of the queued requests, or no effect."""
+    """Refuse `llm.scheduler = ...` and the like. `LLM` and `Engine` call this from `__setattr__`.
+
+    Such an assignment would either have no effect or lose the requests that are already queued.
+    """
     if name in ("scheduler", "scheduler_cls"):
         message = "the scheduler is chosen once, with LLM(scheduler_cls=YourClass)"
         raise BadInput(message, field="scheduler_cls")

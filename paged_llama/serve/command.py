@@ -20,18 +20,20 @@ from paged_llama.run import prepare
 from paged_llama.serve.flags import ServerSettings, settings_from
 
 REQUIRED_PACKAGES = ("starlette", "uvicorn", "pydantic", "prometheus_client")
-SPARE_CONNECTIONS = 8192  # for running requests and idle clients, beside those in the queue
+SPARE_CONNECTIONS = 8192  # for running requests and idle clients, in addition to --max-waiting
 
 
 def main(args: argparse.Namespace) -> int:
     options = options_from(args)
     settings = settings_from(args, options.model)
     check_packages()
-    from paged_llama.serve.server import serving  # this needs those packages
+    from paged_llama.serve.server import serving  # imported late: it needs REQUIRED_PACKAGES
 
-    listen(settings.host, settings.port).close()  # say that a port is taken before the slow part
+    # Try the port now, so that a port in use is reported before the model takes time to load.
+    listen(settings.host, settings.port).close()
     engine = Engine(prepare(options, with_prompts=False), options.seed)
-    gc.freeze()  # otherwise every thread stops whenever a collection goes over torch's objects
+    # A garbage collection pauses every thread. Exempt torch's many objects to keep pauses short.
+    gc.freeze()
 
     listener = listen(settings.host, settings.port)
     allow_connections(settings.max_waiting + SPARE_CONNECTIONS)
@@ -40,9 +42,9 @@ def main(args: argparse.Namespace) -> int:
         warn_if_open_to_all(settings, address)
         print(printable(greeting(settings, address, port)), flush=True)
         while not worker.closed:
-            signals.raise_keyboard_interrupts()
+            signals.raise_keyboard_interrupts()  # in case a library has swallowed a Ctrl-C
             worker.step()
-    return 1  # the HTTP thread has died, and has printed why
+    return 1  # the loop ends only if the HTTP thread has died, and that thread prints the cause
 
 
 def check_packages() -> None:
@@ -56,16 +58,16 @@ def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded
+    except (OSError, TypeError) as error:  # TypeError: the host name cannot be encoded
         cause = first_line(error).partition(" (while")[0]  # the rest repeats the address
         raise BadInput(f"cannot listen on --host {host} --port {port}: {cause}") from None
-    # Send each token at once. By default TCP holds small writes until the last is acknowledged.
+    # Turn off Nagle's algorithm, which would delay a stream's small writes to combine them.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
 def allow_connections(count: int) -> None:
-    """Raise the limit on open files, as each connection is one.
+    """Raise the process's limit on open files to `count`, as each connection uses a descriptor.
 
     At the usual limit of 1,024, clients would hang before the queue is full enough for a 503.
     """
@@ -84,7 +86,7 @@ def warn_if_open_to_all(settings: ServerSettings, address: str) -> None:
 
 
 def greeting(settings: ServerSettings, address: str, port: int) -> str:
-    """Where the server is, and a request to try."""
+    """The startup message: the server's URL, and a curl command to try."""
     url = f"http://{_url_host(address)}:{port}/v1"
     advice = "With the key in API_KEY, try" if settings.api_key else "Try"
     curl = _curl_command(f"{url}/chat/completions", with_key=bool(settings.api_key))
@@ -99,8 +101,8 @@ def _url_host(address: str) -> str:
 
 
 def _curl_command(url: str, with_key: bool) -> str:
-    """The key stays in a variable, so that it is not printed."""
-    if sys.platform == "win32":  # cmd knows neither single quotes nor $
+    """An example request. It reads the API key from a shell variable, so no key is printed."""
+    if sys.platform == "win32":  # cmd.exe has neither single quotes nor $VARIABLE
         quote = subprocess.list2cmdline
         key = "%API_KEY%"
     else:

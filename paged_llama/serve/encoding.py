@@ -1,8 +1,9 @@
-"""JSON that is encoded a piece at a time.
+"""Incremental JSON encoding, for the replies that replies.py builds.
 
-Python's encoder holds the interpreter's lock for the whole of a call. A reply can have a million
-log-probabilities, and encoding them in one call would stop the engine and every other client. So
-each token's part is encoded as it arrives, and in the end the parts are only joined.
+Python's JSON encoder holds the global interpreter lock (GIL) for a whole call. A reply can have a
+million log-probabilities, and encoding them in one call would pause the engine and every other
+client. So each token's entry is encoded when the token arrives and is kept in an `EncodedList`.
+`to_json` then only has to join those strings.
 """
 
 import json
@@ -11,7 +12,8 @@ from typing import Any
 
 Json = dict[str, Any]
 
-# The output is ASCII, so no character in an answer can be taken for the end of a stream's event.
+# Non-ASCII characters are escaped, so a client cannot mistake one such as U+2028 for the line
+# break that ends a server-sent event.
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -23,7 +25,7 @@ class EncodedList:
 
 
 def to_json(value: object) -> str:
-    """As json.dumps, for a value that may hold an `EncodedList`. Keys are plain words."""
+    """Like json.dumps, but `value` may contain an `EncodedList`. Dict keys are not escaped."""
     if isinstance(value, EncodedList):
         return "[" + ",".join(value.items) + "]"
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""A refusal or failure, as OpenAI's API reports it."""
+"""HTTP errors in OpenAI's format. routes.py catches each `ApiError` and sends it to the client."""
 
 import json
 
@@ -6,15 +6,18 @@ from starlette.responses import Response
 
 
 class ApiError(Exception):
-    """The openai client retries a 5xx, so a request that can never work must get a 4xx."""
+    """An error with its HTTP status.
+
+    The openai client retries after a 5xx, so a request that can never succeed must get a 4xx.
+    """
 
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
         self.status = status
-        self.param = param  # the field at fault
-        self.code = code
+        self.param = param  # the request's field that is at fault
+        self.code = code  # for programs to match on, such as "context_length_exceeded"
 
     def to_json(self) -> str:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -35,5 +38,5 @@ def shutting_down() -> ApiError:
 
 
 def client_hung_up() -> ApiError:
-    """Nobody is left to read this one. It only ends the work on the request."""
+    """Ends the work on a request whose client has disconnected. 499 is nginx's status for this."""
     return ApiError(499, "the client hung up")

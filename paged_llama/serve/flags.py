@@ -1,4 +1,4 @@
-"""The flags of `serve`."""
+"""The command-line flags of `serve`, and the `ServerSettings` that command.py builds from them."""
 
 import argparse
 import re
@@ -10,7 +10,7 @@ from paged_llama.cli import flags, values
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """What the flags say of HTTP. The model and the pool have their `Options`."""
+    """The HTTP settings. The settings of the model and the pool are in `Options`."""
 
     model_name: str  # what clients call the model
     host: str = "127.0.0.1"
@@ -90,14 +90,14 @@ def settings_from(args: argparse.Namespace, model: str) -> ServerSettings:
 
 
 def _not_empty(text: str) -> str:
-    """A shell variable that is not set must not open the server to everyone."""
+    """Refuse "", as an unset shell variable gives. An empty --host would mean every interface."""
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty")
     return text
 
 
 def _origin(text: str) -> str:
-    """An origin must be written as a browser sends it, or it would never match."""
+    """Accept * or an origin as a browser sends it: scheme://host[:port], lower case, no path."""
     if not re.fullmatch(r"\*|[a-z-]+://[a-z\d_.:\[\]-]+", text):
         message = f"it takes * or origins such as http://localhost:3000, not {text!r}"
         raise argparse.ArgumentTypeError(message)

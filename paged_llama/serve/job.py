@@ -1,4 +1,4 @@
-"""One HTTP request's stay in the engine."""
+"""`Job`: the new tokens of one HTTP request, on their way from the engine to the client."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,14 +9,15 @@ from paged_llama.serve.errors import ApiError
 
 
 class Job:
-    """A mailbox between the worker, which puts gains in, and the route that sends them on.
+    """A queue of gains, each of which is a new token of one answer (api/gains.py).
 
-    Only the event loop calls its methods, so it needs no lock.
+    worker.py calls `put` and `fail`, and routes.py reads `gains`. All three run on the event loop,
+    so no lock is needed.
     """
 
     def __init__(self, requests: list[Request], arrived: float) -> None:
         self.requests = requests  # one for each prompt
-        self.arrived = arrived  # by time.monotonic
+        self.arrived = arrived  # time.monotonic() when the HTTP request arrived
         self.unread: list[Gain] = []
         self.error: ApiError | None = None
         self.sending = False  # whether the route is waiting for its client to read
@@ -28,13 +29,13 @@ class Job:
             self._changed.set()
 
     def fail(self, error: ApiError) -> None:
-        """The first error counts. The route gets it after the gains that came before it."""
+        """Make `gains` raise once it has yielded the unread gains. Only the first error is kept."""
         if self.error is None:
             self.error = error
             self._changed.set()
 
     async def gains(self) -> AsyncIterator[list[Gain]]:
-        """Whatever is new, until every answer has ended."""
+        """Yield the unread gains as they arrive, until every answer has ended."""
         unfinished = sum(request.samples for request in self.requests)
         while unfinished:
             if self.unread:

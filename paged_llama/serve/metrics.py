@@ -1,4 +1,8 @@
-"""What GET /metrics reports: vLLM's metrics under its names, so that its dashboards work."""
+"""The Prometheus metrics that GET /metrics reports.
+
+They have vLLM's names, so that dashboards made for vLLM work. worker.py calls `track` when a
+request joins the engine, `record_step` after each step, and `forget` when the request leaves.
+"""
 
 import time
 from collections.abc import Callable
@@ -16,21 +20,21 @@ BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 @dataclass
 class Timing:
-    """What must be remembered of a request, to time it."""
+    """A request's timestamps, from time.monotonic()."""
 
     arrived: float
-    last_token: dict[int, float] = field(default_factory=dict)  # when, for each of its answers
+    last_token: dict[int, float] = field(default_factory=dict)  # by sample
 
 
 class Metrics:
-    """The engine's thread records. Any thread may read the registry."""
+    """Only the engine's thread updates the metrics. Any thread may read `registry`."""
 
     def __init__(self, engine: Engine, model_name: str, num_waiting: Callable[[], int]) -> None:
         self.registry = CollectorRegistry()
         self.engine = engine
         self.model_name = model_name
         self._timings: dict[Request, Timing] = {}
-        self._queued: dict[Request, float] = {}  # when those not yet admitted arrived
+        self._queued: dict[Request, float] = {}  # arrival times of the requests not yet admitted
         self._preemptions_counted = 0
 
         self._gauge("vllm:num_requests_running", "Sequences running", self._num_running)
@@ -54,10 +58,10 @@ class Metrics:
         self.queue_time = self._histogram(
             "vllm:request_queue_time_seconds", "From arrival to the first step"
         )
-        self.first_token = self._histogram(
+        self.time_to_first_token = self._histogram(
             "vllm:time_to_first_token_seconds", "From arrival to the first token"
         )
-        self.between_tokens = self._histogram(
+        self.inter_token_latency = self._histogram(
             "vllm:inter_token_latency_seconds", "From one token to the next"
         )
         self.latency = self._histogram(
@@ -73,6 +77,7 @@ class Metrics:
         self._queued.pop(request, None)
 
     def record_step(self, began: float, gains: list[Gain]) -> None:
+        """Record a step that started at the time `began`. Each gain is one new token."""
         now = time.monotonic()
         preemptions = self.engine.scheduler.stats.preemptions
         self.preemptions.inc(preemptions - self._preemptions_counted)
@@ -83,12 +88,12 @@ class Metrics:
         for gain in gains:
             self._record_token(gain, now)
 
-    def _record_admissions(self, now: float) -> None:
-        # A request learns its number of prefix hits when it is admitted.
+    def _record_admissions(self, step_began: float) -> None:
+        # The scheduler sets `cached_tokens` when it first admits a request.
         admitted = [request for request in self._queued if request.cached_tokens is not None]
         for request in admitted:
             arrived = self._queued.pop(request)
-            self.queue_time.observe(now - arrived)
+            self.queue_time.observe(step_began - arrived)
             self.prompt_tokens.inc(len(request.prompt))
             self.queries.inc(len(request.prompt))
             self.hits.inc(request.cached_tokens or 0)
@@ -96,9 +101,9 @@ class Metrics:
     def _record_token(self, gain: Gain, now: float) -> None:
         timing = self._timings[gain.request]
         if gain.sample in timing.last_token:
-            self.between_tokens.observe(now - timing.last_token[gain.sample])
+            self.inter_token_latency.observe(now - timing.last_token[gain.sample])
         else:
-            self.first_token.observe(now - timing.arrived)
+            self.time_to_first_token.observe(now - timing.arrived)
         timing.last_token[gain.sample] = now
         if gain.finish_reason:
             self.latency.observe(now - timing.arrived)

@@ -1,4 +1,8 @@
-"""Two things that apply to every route: which web pages are refused, and how a refusal arrives."""
+"""The ASGI middleware that server.py wraps around every route.
+
+`BrowserGuard` refuses requests from other sites' web pages. `DrainUnreadBody` makes sure that an
+error response reaches a client that is still uploading.
+"""
 
 import ipaddress
 from collections.abc import Sequence
@@ -12,23 +16,25 @@ from paged_llama.serve.errors import ApiError
 class BrowserGuard:
     """Keeps the web pages that the user happens to visit from using the server.
 
-    A page has two ways in. It can send a POST to any address without the browser asking the
-    server first; the Origin header gives that away. Or it can point its own domain name at
-    127.0.0.1 (DNS rebinding) and then read the replies too; the Host header gives that away.
+    A page could reach the server in two ways:
 
-    Starlette's CORSMiddleware still runs such a POST, and its TrustedHostMiddleware gives a bare
-    400 that would not tell a user which flag to add.
+    - It can POST to any address without a CORS preflight. The Origin header then names the page.
+    - It can point its own domain name at 127.0.0.1 (DNS rebinding), which also lets it read the
+      replies. The Host header then names that domain.
+
+    Starlette's own middleware is not enough. CORSMiddleware still runs such a POST, and
+    TrustedHostMiddleware returns a bare 400 that does not tell the user which flag to add.
     """
 
     def __init__(self, app: ASGIApp, origins: Sequence[str], hosts: Sequence[str]) -> None:
-        """Either list may hold "*", which allows all."""
+        """`origins` and `hosts` list what is allowed. In either, "*" allows everything."""
         self.app = app
         self.origins = origins
         self.hosts = [host.lower() for host in hosts]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope))
-        app = self.app if refusal is None else refusal.to_response()
+        app = self.app if refusal is None else refusal.to_response()  # a Response is an ASGI app
         await app(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
@@ -45,7 +51,7 @@ class BrowserGuard:
         return None
 
     def _allows_host(self, name: str) -> bool:
-        # Nobody else's name server can redirect localhost, or an address in digits.
+        # DNS rebinding is impossible for localhost and for IP addresses.
         if name == "localhost" or name.endswith(".localhost") or _is_ip_address(name):
             return True
         return name in self.hosts or "*" in self.hosts
@@ -75,9 +81,10 @@ def _is_ip_address(name: str) -> bool:
 class DrainUnreadBody:
     """Lets a client finish its upload after a refusal, before the connection closes.
 
-    Closing a socket with unread data resets it. A client such as urllib, which reads nothing
-    until it has sent everything, would see that reset and never the refusal. So the reply is sent
-    at once, but is not marked as complete until the rest of the body has been thrown away.
+    Closing a socket with unread data resets the connection. A client such as urllib reads nothing
+    until it has sent everything, so it would see the reset and never the refusal. The response is
+    therefore sent immediately, but is marked as complete only after the rest of the request's body
+    has been read and discarded.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -98,7 +105,7 @@ class DrainUnreadBody:
                 await send({**message, "more_body": True})
                 while uploading:
                     await receive_and_track()
-                message = {"type": "http.response.body"}
+                message = {"type": "http.response.body"}  # an empty last part ends the response
             await send(message)
 
         await self.app(scope, receive_and_track, send_and_drain)

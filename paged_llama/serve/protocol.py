@@ -1,4 +1,8 @@
-"""What a client may ask for, in OpenAI's words, and how that becomes the engine's requests."""
+"""The request bodies of OpenAI's completions and chat routes, as pydantic models.
+
+parsing.py validates a body against `CompletionRequest` or `ChatRequest`. It then calls the model's
+`prepare`, which makes an engine `Request` for each prompt.
+"""
 
 import dataclasses
 from abc import abstractmethod
@@ -16,11 +20,13 @@ from paged_llama.serve import unsupported
 from paged_llama.serve.errors import ApiError
 
 MAX_CHOICES = 256  # prompts times n
-MAX_ITEMS = 1024  # biases, stop tokens or messages: each costs time that the whole batch waits for
+# The limit on biases, stop tokens, messages and a salt's characters. Processing more could delay
+# the other requests.
+MAX_ITEMS = 1024
 MAX_REPLY_LOGPROBS = 1_000_000
 
 Item = TypeVar("Item")
-# Checking stops at the first bad item. Otherwise a million items could make a million errors.
+# A list whose validation stops at the first bad item, so that a long list yields only one error.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 NumTop = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]  # how many likeliest tokens to report
 
@@ -28,7 +34,7 @@ NumTop = Annotated[int, Field(ge=0, le=limits.MAX_LOGPROBS)]  # how many likelie
 class JsonObject(BaseModel, strict=True):
     """An object in a request. Null means a field's default, and an unknown field is ignored."""
 
-    part_of: ClassVar[str | None] = None  # the request's field that holds it, if it is nested
+    part_of: ClassVar[str | None] = None  # for a nested object, the field that its errors name
 
     @model_validator(mode="before")
     @classmethod
@@ -49,9 +55,9 @@ class StreamOptions(JsonObject):
 
 
 class GenerationRequest(JsonObject):
-    """What the two routes have in common."""
+    """The fields that the completions and chat routes share."""
 
-    prompt_field: ClassVar[str]
+    prompt_field: ClassVar[str]  # the name of the field that holds the prompt
 
     model: str | None = None
     stream: bool = False
@@ -59,7 +65,7 @@ class GenerationRequest(JsonObject):
     cache_salt: str | None = Field(None, max_length=MAX_ITEMS)
     max_completion_tokens: int | None = Field(None, ge=1)
 
-    # These go to SamplingParams, which checks their ranges. None leaves the choice to the model.
+    # These go to SamplingParams, which checks their ranges. None selects the model's default.
     n: int = Field(1, le=MAX_CHOICES)
     temperature: float | None = None
     top_p: float | None = None
@@ -85,7 +91,7 @@ class GenerationRequest(JsonObject):
         logprobs: int | None,
         prompt_logprobs: int | None = None,
     ) -> SamplingParams:
-        """The client's settings, and the model's for any that it left out."""
+        """Combine the client's settings with the model's defaults. The arguments override both."""
         names = {field.name for field in dataclasses.fields(SamplingParams)}
         settings = engine.sampling_defaults | self.model_dump(include=names, exclude_none=True)
         settings["max_tokens"] = max_tokens
@@ -108,6 +114,7 @@ class CompletionRequest(GenerationRequest):
 
     @property
     def token_limit(self) -> int:
+        """The most tokens to generate. OpenAI has two names for this setting."""
         return self.max_completion_tokens or self.max_tokens
 
     def prepare(self, engine: Engine) -> list[Request]:
@@ -118,20 +125,23 @@ class CompletionRequest(GenerationRequest):
             message = f"the number of prompts times n may be at most {MAX_CHOICES}"
             raise BadInput(message, field="prompt")
 
-        # A reply can report the prompt's scores twice: in OpenAI's form and in vLLM's.
-        reports = [self.logprobs if self.echo else None, self.prompt_logprobs]
-        tops = [num_top for num_top in reports if num_top is not None]
+        # A reply can report the prompt's log-probabilities twice: in OpenAI's form (echo with
+        # logprobs) and in vLLM's (prompt_logprobs). The engine computes them once, for the larger
+        # number of top tokens.
+        echo_logprobs = self.logprobs if self.echo else None
+        top_counts = [top for top in (echo_logprobs, self.prompt_logprobs) if top is not None]
         params = self._sampling_params(
             engine,
-            max_tokens=max(self.token_limit, 1),  # with 0, the reply leaves that token out
+            # The engine generates at least one token. For a limit of 0, replies.py omits it.
+            max_tokens=max(self.token_limit, 1),
             logprobs=self.logprobs,
-            prompt_logprobs=max(tops, default=None),
+            prompt_logprobs=max(top_counts, default=None),
         )
         requests = [
             engine.prepare(self._engine_prompt(prompt), params, number)
             for number, prompt in enumerate(prompts, 1)
         ]
-        _check_reply_size(requests, params, prompt_reports=len(tops))
+        _check_reply_size(requests, params, prompt_reports=len(top_counts))
         return requests
 
     def _prompts(self) -> Sequence[object]:
@@ -143,7 +153,7 @@ class CompletionRequest(GenerationRequest):
     def _engine_prompt(self, prompt: object) -> dict[str, object]:
         fields = {"prompt": prompt, "cache_salt": self.cache_salt}
         if isinstance(prompt, str):
-            fields["parse_special"] = True  # the client writes the template's control tokens
+            fields["parse_special"] = True  # a client of this route may apply its own chat template
             fields["add_special_tokens"] = self.add_special_tokens
         return fields
 
@@ -176,10 +186,10 @@ class ChatRequest(GenerationRequest):
             message = "messages must each have content, unless the role is assistant"
             raise BadInput(message, field="messages")
 
-        models_limit = engine.sampling_defaults.get("max_tokens")
+        default_max_tokens = engine.sampling_defaults.get("max_tokens")
         params = self._sampling_params(
             engine,
-            max_tokens=self.max_completion_tokens or self.max_tokens or models_limit,
+            max_tokens=self.max_completion_tokens or self.max_tokens or default_max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
         prompt = {
@@ -197,7 +207,11 @@ class ChatRequest(GenerationRequest):
         return requests
 
     def _template_kwargs(self) -> dict[str, Any]:
-        """Clients switch thinking in three ways. The one closest to the template wins."""
+        """The chat template's variables.
+
+        Three fields can turn thinking on or off. chat_template_kwargs overrides enable_thinking,
+        which overrides reasoning_effort.
+        """
         kwargs = {}
         if self.reasoning_effort == "none":
             kwargs["enable_thinking"] = False
@@ -207,7 +221,11 @@ class ChatRequest(GenerationRequest):
 
 
 def _check_reply_size(requests: list[Request], params: SamplingParams, prompt_reports: int) -> None:
-    """Refuse a small request whose reply could fill the memory with log-probabilities."""
+    """Refuse a request whose reply could fill the memory with log-probabilities.
+
+    Each position has an entry for its own token and for each top token. `prompt_reports` is how
+    many times a choice reports the prompt's log-probabilities: 0, 1 or 2.
+    """
     entries = 0
     for request in requests:
         if params.prompt_logprobs is not None:

@@ -1,7 +1,8 @@
-"""From the engine's gains to OpenAI's JSON.
+"""Format the engine's output as OpenAI's JSON. routes.py makes a `Reply` for each HTTP request.
 
-Each gain becomes a chunk. A stream sends the chunks as they come. Any other reply merges them as
-a streaming client would, so the two kinds of reply cannot disagree.
+The engine reports each new token as a `Gain` (api/gains.py), and each gain becomes a chunk. A
+streamed reply sends the chunks as they come. A non-streamed reply merges the same chunks as a
+streaming client would, so the two kinds of reply cannot disagree.
 """
 
 import time
@@ -16,7 +17,7 @@ from paged_llama.request import Logprob, Logprobs, Request
 from paged_llama.serve.encoding import EncodedList, Json, to_json
 from paged_llama.serve.protocol import ChatRequest, CompletionRequest, GenerationRequest
 
-LOWEST_LOGPROB = -9999.0  # it stands for minus infinity, which JSON lacks
+LOWEST_LOGPROB = -9999.0  # sent in place of minus infinity, which JSON cannot represent
 
 
 def event(data: str) -> str:
@@ -27,9 +28,9 @@ def event(data: str) -> str:
 class Reply(ABC):
     """The reply to one HTTP request. It has a "choice" for each answer to each prompt."""
 
-    id_prefix: str  # of the reply's "id"
-    whole_object: str  # its "object"
-    chunk_object: str  # the "object" of a stream's chunks
+    id_prefix: str  # how the "id" field begins
+    whole_object: str  # the "object" field of a non-streamed reply
+    chunk_object: str  # the "object" field of a stream's chunks
 
     def __init__(
         self,
@@ -47,14 +48,15 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model_name,
         }
+        # The index of each prompt's first choice. All the prompts have the same number of samples.
         self.first_index = {request: i * request.samples for i, request in enumerate(requests)}
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.completion_tokens = 0
-        self.begun: set[int] = set()  # the choices that have had a gain
-        self.merged: dict[int, Json] = {}  # each choice so far, unless the reply is a stream
+        self.begun: set[int] = set()  # the indices of the choices that have had a gain
+        self.merged: dict[int, Json] = {}  # each choice so far, by index; empty for a stream
 
     def add(self, gains: list[Gain]) -> str:
-        """A stream gets its next events. Any other reply keeps the gains for `finish`."""
+        """Return a stream's next events. If not streaming, keep the chunks and return ""."""
         options = self.body.stream_options
         with_usage = options.include_usage and options.continuous_usage_stats
         events = []
@@ -71,13 +73,13 @@ class Reply(ABC):
         return "".join(events)
 
     def finish(self) -> str:
-        """The whole reply. For a stream, that is a last chunk with the usage and no choices."""
+        """Return the merged reply or, for a stream, a last chunk with the usage and no choices."""
         choices = [self.merged[index] for index in sorted(self.merged)]
         return self._to_json(choices, with_usage=True)
 
     @abstractmethod
     def _chunks(self, gain: Gain, is_first: bool) -> Iterator[Json]:
-        """What a gain adds to its choice. This also counts its tokens."""
+        """Yield the chunks for a gain, and add the gain's tokens to `completion_tokens`."""
 
     def _to_json(self, choices: list[Json], with_usage: bool) -> str:
         usage = self._usage() if with_usage else None
@@ -116,13 +118,13 @@ class ChatReply(Reply):
 
     def _token_logprobs(self, chosen: int, entries: Logprobs) -> Json:
         likeliest = _by_rank(entries)[: self.body.top_logprobs]
-        top = [self._describe(token, entries[token]) for token in likeliest]
-        return self._describe(chosen, entries[chosen]) | {"top_logprobs": top}
+        top = [self._token_json(token, entries[token]) for token in likeliest]
+        return self._token_json(chosen, entries[chosen]) | {"top_logprobs": top}
 
-    def _describe(self, token: int, entry: Logprob) -> Json:
+    def _token_json(self, token: int, entry: Logprob) -> Json:
         return {
             "token": entry.decoded_token,
-            "logprob": _finite(entry),
+            "logprob": _finite_logprob(entry),
             "bytes": list(self.tokenizer.token_bytes(token)),
         }
 
@@ -135,7 +137,7 @@ class CompletionReply(Reply):
 
     def _chunks(self, gain: Gain, is_first: bool) -> Iterator[Json]:
         request = gain.request
-        if self.body.token_limit == 0:  # the engine always adds a token, and nobody asked for it
+        if self.body.token_limit == 0:  # omit the one token that the engine always generates
             gain = replace(gain, token_ids=[], text="", logprobs=[], finish_reason="length")
         self.completion_tokens += len(gain.token_ids)
 
@@ -145,11 +147,12 @@ class CompletionReply(Reply):
         if self.body.logprobs is not None:
             chunk["logprobs"] = self._logprobs(gain, self.body.logprobs, with_prompt)
         if is_first and self.body.prompt_logprobs is not None:
-            chunk["prompt_logprobs"] = EncodedList(map(_by_id, request.prompt_logprobs or []))
+            positions = request.prompt_logprobs or []
+            chunk["prompt_logprobs"] = EncodedList(map(_by_id, positions))
         yield chunk
 
     def _logprobs(self, gain: Gain, num_top: int, with_prompt: bool) -> Json:
-        """OpenAI's form: four lists, each with an item for every token."""
+        """Log-probabilities in OpenAI's form: four lists, each with an item for every token."""
         request = gain.request
         tokens: list[int] = []
         scores: list[Logprobs | None] = []  # None for a prompt's first token
@@ -165,7 +168,7 @@ class CompletionReply(Reply):
         offsets += [answer_start + gain.offset] * len(gain.token_ids)
 
         scored = list(zip(tokens, scores, strict=True))
-        chosen = (_finite(entries[token]) if entries else None for token, entries in scored)
+        chosen = (_finite_logprob(entries[token]) if entries else None for token, entries in scored)
         top = (_by_text(entries, token, num_top) if entries else None for token, entries in scored)
         return {
             "tokens": EncodedList(map(self.tokenizer.token_name, tokens)),
@@ -189,31 +192,33 @@ def _merge(whole: Json, chunk: Json) -> None:
             whole[key] = new
 
 
-def _finite(entry: Logprob) -> float:
+def _finite_logprob(entry: Logprob) -> float:
     return max(entry.logprob, LOWEST_LOGPROB)
 
 
 def _by_rank(entries: Logprobs) -> list[int]:
-    """The tokens, likeliest first."""
+    """The token ids, likeliest first."""
     return sorted(entries, key=lambda token: entries[token].rank)
 
 
 def _by_id(entries: Logprobs | None) -> dict[int, Json] | None:
-    """One position in vLLM's form."""
+    """One position's log-probabilities in vLLM's form, keyed by token id."""
     if entries is None:
         return None
-    return {token: vars(entry) | {"logprob": _finite(entry)} for token, entry in entries.items()}
+    return {
+        token: vars(entry) | {"logprob": _finite_logprob(entry)} for token, entry in entries.items()
+    }
 
 
 def _by_text(entries: Logprobs, chosen: int, num_top: int) -> dict[str, float]:
-    """One position in OpenAI's form."""
+    """One position's log-probabilities in OpenAI's form, keyed by the token's text."""
     by_text: dict[str, float] = {}
     for token in _by_rank(entries):
         entry = entries[token]
         if entry.rank > num_top and token != chosen:
-            continue  # it is there for prompt_logprobs, which asked for more
+            continue  # computed only because prompt_logprobs asked for more than num_top tokens
         name = entry.decoded_token
-        if name in by_text:  # Llama 2 has two tokens for each letter
+        if name in by_text:  # two tokens can have the same text, as in Llama 2's vocabulary
             name = f"token_id:{token}"
-        by_text[name] = _finite(entry)
+        by_text[name] = _finite_logprob(entry)
     return by_text

@@ -1,4 +1,9 @@
-"""The HTTP side: each route, and an answer's way from the request's body to its last byte."""
+"""The HTTP routes, which run on the event loop.
+
+A completion or a chat takes two stages. `_generate` reads and checks the request (parsing.py).
+`_send_reply` then submits it to the engine (worker.py) and sends the new tokens to the client,
+formatted by replies.py.
+"""
 
 import asyncio
 import hmac
@@ -86,7 +91,8 @@ class Routes:
     def _check_key(self, http: HttpRequest) -> None:
         if self.api_key is None:
             return
-        header = http.headers.get("authorization", "").encode("latin-1")  # the bytes as sent
+        # Starlette decodes headers as Latin-1, so this recovers the bytes that the client sent.
+        header = http.headers.get("authorization", "").encode("latin-1")
         scheme, _, key = header.partition(b" ")
         # compare_digest takes the same time however much of the key is right.
         matches = hmac.compare_digest(key.strip(), self.api_key.strip().encode())
@@ -96,7 +102,7 @@ class Routes:
     async def _generate(
         self, http: HttpRequest, schema: type[GenerationRequest], reply_cls: type[Reply]
     ) -> ASGIApp:
-        """Check a request, and return the function that Starlette calls to send its reply."""
+        """Check a request, and return the ASGI function that Starlette calls to send the reply."""
         self._check_key(http)
         data = await _read_body(http)
         arrived = time.monotonic()
@@ -122,7 +128,10 @@ class Routes:
                 watcher.cancel()
 
     async def _cancel_on_hang_up(self, job: Job, receive: Receive) -> None:
-        """A request that is queued or not streamed sends nothing, so no failed write would tell."""
+        """Cancel the job when its client disconnects.
+
+        A queued or non-streamed request writes nothing, so no failed write would reveal that.
+        """
         while True:
             message = await receive()
             if message["type"] == "http.disconnect":
@@ -135,7 +144,7 @@ async def _read_body(http: HttpRequest) -> bytes:
     if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
-    async for piece in http.stream():  # a body that comes in chunks announces no length
+    async for piece in http.stream():  # a chunked body has no Content-Length, so count the bytes
         body += piece
         if len(body) > MAX_BODY_BYTES:
             raise too_large
@@ -143,7 +152,11 @@ async def _read_body(http: HttpRequest) -> bytes:
 
 
 async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
-    """A chunk for each token. Benchmarks time the first one, so none comes before a token."""
+    """Yield a stream's server-sent events.
+
+    Nothing is yielded before the first token, because benchmarks take the first event as the time
+    to first token.
+    """
     try:
         async for gains in job.gains():
             events = await _add_gains(reply, gains)
@@ -152,7 +165,7 @@ async def _events(job: Job, reply: Reply) -> AsyncIterator[str]:
             job.sending = False
         if reply.body.stream_options.include_usage:
             yield event(reply.finish())
-    except ApiError as error:  # the status has been sent already, so it goes in the stream
+    except ApiError as error:  # status 200 has been sent already, so the error becomes an event
         yield event(error.to_json())
     yield event("[DONE]")
 
@@ -164,7 +177,7 @@ async def _whole_reply(job: Job, reply: Reply) -> str:
 
 
 async def _add_gains(reply: Reply, gains: list[Gain]) -> str:
-    """Log-probabilities can be so many that other clients would wait, so they get a thread."""
+    """Call `reply.add`. Log-probabilities are slow to format, so they go to another thread."""
     first = gains[0]
     if first.logprobs or first.request.prompt_logprobs:
         return await asyncio.to_thread(reply.add, gains)
@@ -178,7 +191,7 @@ def _json_response(text: str) -> Response:
 async def _error_response(http: HttpRequest, error: Exception) -> Response:
     if isinstance(error, ApiError):
         return error.to_response()
-    if isinstance(error, HTTPException):  # Starlette's own: no such route, or not by this method
+    if isinstance(error, HTTPException):  # from Starlette: an unknown path or a wrong method
         message = f"{error.detail}: {http.method} {http.scope['path']}"
         return ApiError(error.status_code, message).to_response()
-    return client_hung_up().to_response()
+    return client_hung_up().to_response()  # the error is a ClientDisconnect

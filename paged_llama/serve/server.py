@@ -1,8 +1,9 @@
-"""Put the routes behind uvicorn, on a thread of their own.
+"""Run the routes under uvicorn on a background thread, while command.py steps the engine.
 
-The engine stays on the main thread, which loaded the model: on another it would start a second
-team of OpenMP threads, and run slower. uvicorn handles signals only on the main thread, so here
-Ctrl-C is an ordinary KeyboardInterrupt in the engine's loop, and leaving `serving` stops uvicorn.
+The engine stays on the main thread, which loaded the model. On any other thread it would start a
+second pool of OpenMP threads and run slower. uvicorn installs no signal handlers on a background
+thread, so Ctrl-C is an ordinary KeyboardInterrupt in the engine's loop. Leaving the `serving`
+context then stops uvicorn.
 """
 
 import ipaddress
@@ -21,7 +22,7 @@ from paged_llama.serve.middleware import BrowserGuard, DrainUnreadBody
 from paged_llama.serve.routes import Routes
 from paged_llama.serve.worker import Worker
 
-# How long the last replies get at shutdown. A client that does not read is not waited for.
+# At shutdown, wait at most this long for the last replies to be sent.
 SHUTDOWN_SECONDS = 2
 
 
@@ -49,7 +50,7 @@ def serving(engine: Engine, settings: ServerSettings, listener: socket.socket) -
 
 
 def build_app(worker: Worker, settings: ServerSettings, address: str) -> ASGIApp:
-    """The routes, wrapped in the middleware. A request meets the last wrapper first."""
+    """Wrap the routes in the middleware. The wrapper added last sees a request first."""
     app: ASGIApp = Routes(worker, settings.model_name, settings.api_key).app()
     if settings.allowed_origins:
         app = CORSMiddleware(
@@ -60,7 +61,11 @@ def build_app(worker: Worker, settings: ServerSettings, address: str) -> ASGIApp
 
 
 def _allowed_hosts(settings: ServerSettings, address: str) -> list[str]:
-    """Other machines may know a server by any name, so beyond loopback the default is all."""
+    """The names that a Host header may have.
+
+    Other machines may know the server by any name. So unless it listens on a loopback address,
+    the default is to allow every name.
+    """
     if not settings.allowed_hosts and not ipaddress.ip_address(address).is_loopback:
         return ["*"]
     return [settings.host, *settings.allowed_hosts]

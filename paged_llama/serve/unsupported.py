@@ -1,8 +1,8 @@
-"""Fields of OpenAI, vLLM, SGLang and llama.cpp that would change a reply, and that we lack.
+"""Request fields of OpenAI, vLLM, SGLang and llama.cpp that this server does not implement.
 
-An unknown field is ignored, as clients send many of their own. Ignoring one of these would give a
-wrong answer in silence, so it is refused. Clients also send them with a neutral value, one that
-asks for nothing, and that is accepted.
+protocol.py ignores unknown fields, because clients send many of their own. The fields listed here
+would change the reply, so ignoring them would silently give a wrong answer, and they are refused.
+The exception is a *neutral* value, which asks for no change, such as min_tokens=0.
 """
 
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _NEUTRAL_WHEN_ONE_OR_TRUE = """
     add_generation_prompt best_of n_cmpl repeat_penalty skip_special_tokens typical_p
 """
 
-# Each field's neutral values, besides null, "" and [].
+# Each field's neutral values, in addition to null, "" and []. In Python, False == 0 and True == 1.
 NEUTRAL_VALUES: dict[str, list[object]] = {
     **{name: [{}] for name in _NEUTRAL_WHEN_EMPTY.split()},
     **{name: [0] for name in _NEUTRAL_WHEN_ZERO_OR_FALSE.split()},
@@ -43,9 +43,9 @@ NEUTRAL_VALUES: dict[str, list[object]] = {
     "verbosity": ["medium"],
     "web_search_options": [],
 }
-# These ask for nothing while they equal a field that we honour.
+# Each key is also neutral when it equals the supported field that it maps to.
 _SAME_AS = {"best_of": "n", "n_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
-# These ask for nothing while another field is "none".
+# Each key is also neutral when the field that it maps to is "none".
 _SWITCHED_OFF_BY = {"tools": "tool_choice", "functions": "function_call"}
 
 

@@ -1,10 +1,12 @@
-"""Where two threads meet. One steps the engine, and the other, an event loop, talks to clients.
+"""`Worker`: the link between the thread that steps the engine and the event loop that serves HTTP.
 
-    event loop  ---- inbox: add this job, drop that one ---->  engine's thread
-                <--- one call for each step, with its gains --
+    event loop  ---- inbox: functions that add or drop a job ---->  engine's thread
+                <--- after each step, one call with its gains ----
 
-The engine's thread empties the inbox between steps. So the scheduler needs no lock, and no client
-can hold up a step.
+A job (job.py) is one HTTP request, and a gain (api/gains.py) is a new token of one answer.
+routes.py calls `submit` on the event loop, and command.py calls `step` on the engine's thread.
+That thread empties the inbox between steps, so the scheduler needs no lock and no client can delay
+a step.
 """
 
 import asyncio
@@ -23,7 +25,7 @@ from paged_llama.serve.errors import ApiError, shutting_down
 from paged_llama.serve.job import Job
 from paged_llama.serve.metrics import Metrics
 
-MAX_UNREAD = 16_384  # tokens kept for a client that has stopped reading
+MAX_UNREAD = 16_384  # a streaming client that falls this many tokens behind is dropped
 
 
 class Worker:
@@ -41,7 +43,7 @@ class Worker:
 
         # Only the engine's thread changes these.
         self.job_of: dict[Request, Job] = {}
-        self.num_added = 0  # requests ever taken out of it
+        self.num_added = 0  # requests ever moved from the inbox to the engine
 
     def num_waiting(self) -> int:
         in_inbox = self.num_submitted - self.num_added
@@ -50,6 +52,7 @@ class Worker:
     # ---- On the event loop ----
 
     def check_room(self) -> None:
+        """Raise a 503 if the server cannot accept another job."""
         if self.closed:
             raise shutting_down()
         if self.num_waiting() >= self.max_waiting:
@@ -59,7 +62,7 @@ class Worker:
 
     @contextmanager
     def submit(self, requests: list[Request], arrived: float) -> Iterator[Job]:
-        """However the caller leaves, the requests leave the engine and free their blocks."""
+        """Queue the requests as a job. On exit, even by an exception, drop them from the engine."""
         self.loop = asyncio.get_running_loop()
         self.check_room()
         job = Job(requests, arrived)
@@ -106,12 +109,12 @@ class Worker:
         self._call_on_loop(partial(self._deliver, deliveries))
 
     def close(self) -> None:
-        """No more steps will come, so no client may be left waiting for one."""
+        """Refuse new jobs and fail the current ones. Call this after the last step."""
         self.closed = True
         self._call_on_loop(self._cancel_all)
 
     def _empty_inbox(self, idle_seconds: float) -> None:
-        """An idle engine sleeps here until a task comes, or for `idle_seconds` at most."""
+        """Run every task in the inbox. If the engine is idle, wait up to `idle_seconds` for one."""
         with suppress(Empty):
             task = self.inbox.get(block=not self.engine.busy, timeout=idle_seconds)
             while True:
@@ -132,10 +135,11 @@ class Worker:
             self.metrics.forget(request)
 
     def _fail_started_jobs(self, message: str) -> None:
-        """Any request that had started may be the cause. Those still queued carry on."""
+        """After a failed step, fail every job that had started, as any of them may be the cause."""
         tell(f"error: {message}")
+        # The scheduler sets `cached_tokens` when it first admits a request.
         failed = {job for request, job in self.job_of.items() if request.cached_tokens is not None}
-        if not failed:  # admitting one failed, and would fail again at every step
+        if not failed:  # admission itself failed, and would fail again at every step
             failed = set(self.job_of.values())
         for job in failed:
             self._drop(job)
