@@ -16,7 +16,7 @@ from paged_llama.cli import driver
 from paged_llama.options import Options
 from paged_llama.request import Request
 from paged_llama.run import prepare
-from paged_llama.tools.observer import letters, observe, start_observed
+from paged_llama.tools.observer import observe, request_name, start_observed
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def make_run(tiny):
     return make
 
 
-def generate(run, look, scheduler_cls=paged.Scheduler):
+def generate(run, on_step, scheduler_cls=paged.Scheduler):
     cache = paged.KVCache(run)
-    return observe(run, start_observed(run, cache, scheduler_cls), cache.compute, look)
+    return observe(run, start_observed(run, cache, scheduler_cls), cache.compute, on_step)
 
 
 @pytest.fixture
@@ -39,11 +39,11 @@ def events(make_run):
     def collect(*args, scheduler_cls=paged.Scheduler, **settings):
         seen = []
 
-        def look(observer):
+        def on_step(observer):
             for event in observer.log.events:
                 seen.append(f"{event.kind}: {observer.log.name(event.seq)} {event.text}")
 
-        list(generate(make_run(*args, **settings), look, scheduler_cls))
+        list(generate(make_run(*args, **settings), on_step, scheduler_cls))
         return seen
 
     return collect
@@ -114,13 +114,13 @@ def test_the_scheduler_is_the_class_that_was_given_and_no_method_is_replaced(mak
 
 
 def test_every_request_has_a_name_of_its_own():
-    assert len({letters(number) for number in range(3000)}) == 3000
+    assert len({request_name(number) for number in range(3000)}) == 3000
 
 
-def test_looking_is_off_the_clock(make_run):
+def test_the_callback_is_off_the_clock(make_run):
     now = [0.0]
 
-    def look(observer):
+    def on_step(observer):
         now[0] += 100
 
     def compute(self, work, real=paged.KVCache.compute):
@@ -132,7 +132,7 @@ def test_looking_is_off_the_clock(make_run):
         mock.patch.object(time, "perf_counter", lambda: now[0]),
         mock.patch.object(paged.KVCache, "compute", compute),
     ):
-        driver.drive(run, partial(generate, look=look), progress=False)
+        driver.drive(run, partial(generate, on_step=on_step), progress=False)
     assert run.stats.seconds == run.stats.steps == 4
 
 

@@ -44,9 +44,9 @@ def watch(tiny):
 
     def run(*flags):
         fixed = ["--model", tiny, "--device", "cpu", "--attention", "torch", "--ignore-eos"]
-        words = ["watch", *fixed, "--max-new-tokens", 4, "--num-blocks", 8, *flags]
-        words = [str(word) for word in words]
-        return main(make_parser(words).parse_args(words))
+        argv = ["watch", *fixed, "--max-new-tokens", 4, "--num-blocks", 8, *flags]
+        argv = [str(word) for word in argv]
+        return main(make_parser(argv).parse_args(argv))
 
     return run
 

@@ -1,10 +1,13 @@
-"""What does paging buy, and what does it cost? The same requests in the same memory, side by side.
-
-A slab has rows for only a few requests, so the rest wait, and every step reads all the weights to
-produce a handful of tokens. A pool of blocks runs many more at once. Each of its steps takes
-longer, but there are far fewer.
+"""The `compare` command: what does paging gain, and what does it cost?
 
     python -m paged_llama compare 49 --include reserved tight
+
+Several decoders (decoders.py) answer the same requests in the same memory. The flags choose one of
+three experiments (experiments.py), whose results are printed as a table, as JSON or as a plot.
+
+The naive decoder has room for only a few requests at once, so each step reads all the weights to
+produce a handful of tokens. The paged decoder runs many more at once. Each of its steps takes
+longer, but there are far fewer.
 """
 
 import json
@@ -33,7 +36,7 @@ def main(args: Namespace) -> int:
         print(report.header(run), flush=True)
 
     decoders = make_decoders(run, _decoder_names(args, options.prefix_cache), schedulers)
-    for decoder in decoders.values():  # all of them now, so that one that cannot run says so early
+    for decoder in decoders.values():  # before any measuring, so that an error comes early
         decoder.warm_up()
     experiment = _experiment(args, run)
     try:
@@ -61,7 +64,7 @@ def _decoder_names(args: Namespace, prefix_cache: bool) -> set[str]:
         names = {"naive", "tight", "paged"}
     else:
         names = {"naive", "paged"}
-    # A sweep is slow, so it has `sharing` only to stand beside a user's scheduler.
+    # A sweep is slow, so it includes `sharing` only as the baseline for a user's scheduler.
     if prefix_cache and (args.scheduler or not args.sweep):
         names.add("sharing")
     return names | set(args.include)
@@ -101,8 +104,8 @@ def _show(args: Namespace, run: Run, experiment: Experiment) -> None:
 def _report_refusals(experiment: Experiment) -> int:
     """Say which requests any decoder refused, and return the exit status."""
     refused = {}
-    for figures in experiment.results():
-        for number, error in enumerate(figures["errors"], 1):
+    for metrics in experiment.results():
+        for number, error in enumerate(metrics["errors"], 1):
             if error:
                 refused[number] = error
     for number, error in refused.items():

@@ -6,7 +6,8 @@
     paged       no reservation: blocks as they are needed
     sharing     the prefix cache as well, which is llama3-paged.py as it stands
 
-All have the same weights and the same budget.
+All have the same weights and the same memory budget. --include can add two lessons from extras/,
+int8 and vattention, and --scheduler adds a user's class.
 """
 
 import math
@@ -29,11 +30,11 @@ WARM_UP_TOKENS = 64
 
 @dataclass(frozen=True)
 class Decoder:
-    """The paged script's loop with `scheduler_cls`, unless it has a loop of its own."""
+    """One way to answer the requests: a run's settings, and the loop that generates."""
 
-    run: Run
-    scheduler_cls: Callable[..., paged.Scheduler] = paged.Scheduler
-    own_loop: driver.Generate | None = None
+    run: Run  # never answered itself: each measurement uses a `fresh_run`
+    scheduler_cls: Callable[..., paged.Scheduler] = paged.Scheduler  # for the paged script's loop
+    own_loop: driver.Generate | None = None  # if given, it runs in place of that loop
 
     def generate(self, run: Run) -> Iterator[object]:
         if self.own_loop:
@@ -47,7 +48,7 @@ class Decoder:
         return replace(self.run, requests=self.run.requests[:count]).again()
 
     def warm_up(self) -> None:
-        """Two untimed steps, so that whoever goes first does not pay for everyone's start-up."""
+        """Two untimed steps, so that no decoder's time includes one-off start-up costs."""
         accepted = [request for request in self.run.again().requests if not request.error]
         short = [
             replace(request, prompt=request.prompt[:WARM_UP_TOKENS], max_tokens=2)
@@ -59,8 +60,8 @@ class Decoder:
 
 
 def free_cache(run: Run) -> None:
-    """Each decoder has the whole budget, so one's cache must go before the next one's comes."""
-    run.blocks = None  # the pool's copy-on-write hook refers to the cache
+    """Free a decoder's KV cache, because the next decoder needs the whole memory budget."""
+    run.blocks = None  # the pool keeps the cache alive, through its `on_copy` callback
     torch.cuda.empty_cache()
 
 
@@ -73,7 +74,10 @@ def _naive(run: Run) -> Decoder:
 
 
 def _reserved(run: Run) -> Decoder:
-    """As many at once as the naive slab has rows, even if a row is no whole number of blocks."""
+    """Runs as many requests at once as the naive decoder.
+
+    Each reservation is rounded up to whole blocks, and the pool is resized to hold all of them.
+    """
     rows = waves.rows_that_fit(run)
     if rows == 0:
         raise run.no_room_for(1)
@@ -110,7 +114,7 @@ def _vattention(run: Run) -> Decoder:
     return Decoder(vattention.adapt(run), own_loop=vattention.generate)
 
 
-# In the order in which they run. vattention is last, as it may run out of memory.
+# The decoders run in this order. vattention is last, as it may run out of memory.
 MAKERS: dict[str, Callable[[Run], Decoder]] = {
     "naive": _naive,
     "reserved": _reserved,

@@ -1,7 +1,7 @@
-"""The three experiments. Each runs every decoder, and then gives its results in three forms.
+"""The three experiments. Each runs every decoder, and reports as text, as JSON or as a plot.
 
-Results are kept as they come, so that those of the decoders that have finished can still be shown
-after Ctrl-C, or after another decoder has run out of memory.
+Each decoder's results are stored as soon as it finishes, so that command.py can still show them
+after Ctrl-C, or after a later decoder has run out of memory.
 """
 
 from typing import TYPE_CHECKING, Any, Protocol
@@ -11,17 +11,17 @@ from paged_llama.base.units import counted, format_size
 from paged_llama.run import Run
 from paged_llama.tools.compare import rates, sweep, tables, traces
 from paged_llama.tools.compare.decoders import Decoder
-from paged_llama.tools.compare.traces import Figures, Recording
+from paged_llama.tools.compare.traces import Metrics, Recording
 
-if TYPE_CHECKING:  # matplotlib is slow to import, so that waits until a figure is wanted
+if TYPE_CHECKING:  # matplotlib is slow to import, so only `as_figure` imports it
     from matplotlib.figure import Figure
 
 
 class Experiment(Protocol):
     def measure(self, decoders: dict[str, Decoder]) -> None: ...
 
-    def results(self) -> list[Figures]:
-        """Of every decoder that has finished, at every point."""
+    def results(self) -> list[Metrics]:
+        """The metrics of every finished measurement, in one flat list."""
 
     def as_json(self) -> dict[str, Any]: ...
 
@@ -53,7 +53,7 @@ class AllAtOnce:
         for name, decoder in decoders.items():
             self.recordings[name] = _record(name, decoder)
 
-    def results(self) -> list[Figures]:
+    def results(self) -> list[Metrics]:
         return list(traces.summarize(self.recordings).values())
 
     def as_json(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class AllAtOnce:
 
 
 class AtCounts:
-    """--sweep: the same, with the first N requests for each of several N."""
+    """--sweep: for each of several N, each decoder is given the first N requests at once."""
 
     def __init__(self, run: Run, counts: list[int]) -> None:
         self.run = run
@@ -86,10 +86,11 @@ class AtCounts:
             recordings = {}
             for name, decoder in decoders.items():
                 recordings[name] = _record(name, decoder, count)
+                # Update after each decoder, in case the next one does not finish.
                 self.sweep[count] = traces.summarize(recordings)
 
-    def results(self) -> list[Figures]:
-        return [figures for decoders in self.sweep.values() for figures in decoders.values()]
+    def results(self) -> list[Metrics]:
+        return [metrics for decoders in self.sweep.values() for metrics in decoders.values()]
 
     def as_json(self) -> dict[str, Any]:
         points = [{"requests": count, "decoders": each} for count, each in self.sweep.items()]
@@ -98,7 +99,7 @@ class AtCounts:
     def as_text(self) -> str:
         by_count = {f"{count:,}": decoders for count, decoders in self.sweep.items()}
         lines = [tables.by_decoder("Requests", by_count, tables.BRIEF)]
-        limits = [label for _, label in sweep.limits(self.run, self.sweep).values()]
+        limits = [limit.label for limit in sweep.limits(self.run, self.sweep).values()]
         if limits:
             lines.append(f"Memory: {'; '.join(limits)}")
         return "\n".join(lines)
@@ -119,17 +120,17 @@ class AtRates:
     def __init__(self, run: Run, request_rates: list[float]) -> None:
         self.run = run
         self.request_rates = sorted(set(request_rates))
-        self.by_rate: dict[float, dict[str, Figures]] = {}
+        self.by_rate: dict[float, dict[str, Metrics]] = {}
 
     def measure(self, decoders: dict[str, Decoder]) -> None:
-        # The decoders take turns at each rate, so that a machine whose speed drifts slows all.
+        # The decoders take turns at each rate, so a drift in the machine's speed affects all alike.
         for rate in self.request_rates:
             for name, decoder in decoders.items():
-                figures = rates.measure(decoder, rate)
-                self.by_rate.setdefault(rate, {})[name] = figures
+                metrics = rates.measure(decoder, rate)
+                self.by_rate.setdefault(rate, {})[name] = metrics
 
-    def results(self) -> list[Figures]:
-        return [figures for decoders in self.by_rate.values() for figures in decoders.values()]
+    def results(self) -> list[Metrics]:
+        return [metrics for decoders in self.by_rate.values() for metrics in decoders.values()]
 
     def as_json(self) -> dict[str, Any]:
         points = [{"rate": rate, "decoders": each} for rate, each in self.by_rate.items()]

@@ -1,4 +1,4 @@
-"""The figures that --plot draws, one for each experiment."""
+"""The matplotlib figures that --plot draws, one for each experiment in experiments.py."""
 
 from collections.abc import Iterable
 from itertools import cycle
@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from paged_llama.tools import plots
-from paged_llama.tools.compare.sweep import Sweep
-from paged_llama.tools.compare.traces import Figures, Trace
+from paged_llama.tools.compare.sweep import MemoryLimit, Sweep
+from paged_llama.tools.compare.traces import Metrics, Trace
 
 Style = dict[str, Any]  # keywords for matplotlib's `plot`
 STYLES: dict[str, Style] = {
@@ -76,21 +76,21 @@ def all_at_once(title: str, traces: dict[str, Trace]) -> Figure:
 
 
 def _over_time(axes: Axes, trace: Trace, values: list[float], style: Style) -> None:
-    """A step's value holds from its start to its end."""
+    """Plot one value for each step, as a level line from the step's start to its end."""
     if values:
         axes.step([0, *trace.seconds], [values[0], *values], where="pre", **style)
 
 
 def _distribution(axes: Axes, values: list[float], style: Style) -> None:
-    """For each value, the percentage of all the values that are no larger."""
+    """Plot the cumulative distribution: for each value, the percentage that are no larger."""
     if values:
         ranked = sorted(values)
         percents = [100 * rank / len(ranked) for rank in range(len(ranked) + 1)]
         axes.step([ranked[0], *ranked], percents, where="post", **style)
 
 
-def sweep(title: str, results: Sweep, limits: dict[str, tuple[int, str]]) -> Figure:
-    """Throughput against the number of requests, in a slide's shape and with large type."""
+def sweep(title: str, results: Sweep, limits: dict[str, MemoryLimit]) -> Figure:
+    """Throughput against the number of requests, sized for a 16:9 slide."""
     figure = plots.new_figure(9.6, 5.4)
     axes = figure.subplots()
     styles = _styles(results[min(results)])
@@ -100,13 +100,13 @@ def sweep(title: str, results: Sweep, limits: dict[str, tuple[int, str]]) -> Fig
         labelled = {**style, "label": SWEEP_LABELS.get(name, name)}
         axes.plot(counts, throughputs, marker="o", linewidth=2.5, **labelled)
 
-    # Each mark's label stands one line lower than the one before, so that none overlap.
-    for line, (name, (count, label)) in enumerate(limits.items()):
+    # A vertical line marks each limit. Each label is a row lower than the last, so none overlap.
+    for row, (name, limit) in enumerate(limits.items()):
         color = STYLES[name]["color"]
-        axes.axvline(count, color=color, linewidth=1, alpha=0.7)
+        axes.axvline(limit.num_requests, color=color, linewidth=1, alpha=0.7)
         axes.annotate(
-            label,
-            xy=(count, 0.97 - 0.06 * line),
+            limit.label,
+            xy=(limit.num_requests, 0.97 - 0.06 * row),
             xycoords=("data", "axes fraction"),
             xytext=(5, 0),
             textcoords="offset points",
@@ -122,14 +122,14 @@ def sweep(title: str, results: Sweep, limits: dict[str, tuple[int, str]]) -> Fig
     axes.set_xticks(list(results))
     axes.tick_params(labelsize=13)
     axes.set_xlim(left=0)
-    axes.set_ylim(0, 1.25 * axes.get_ylim()[1] or 1)  # with room for the marks' labels
+    axes.set_ylim(0, 1.25 * axes.get_ylim()[1] or 1)  # with room for the limits' labels
     axes.grid(axis="y", color=plots.GREY)
     axes.legend(loc="lower right", fontsize=13, framealpha=1)
     return figure
 
 
-def rates(title: str, results: dict[float, dict[str, Figures]]) -> Figure:
-    """As the paper's Figure 12: the further right a line stays low, the more load it can take."""
+def rates(title: str, results: dict[float, dict[str, Metrics]]) -> Figure:
+    """Latency against the request rate, as in Figure 12 of the PagedAttention paper."""
     figure = plots.new_figure(9, 4)
     figure.suptitle(title)
     latency, first_token = figure.subplots(1, 2)

@@ -1,12 +1,13 @@
-"""The paper's Figure 12: requests arrive at random, and latency is measured as their rate grows.
+"""Measures one decoder's latency when requests arrive at random, for `compare --rate`.
 
-Time is simulated. It advances by the measured duration of each step, and jumps over the gaps in
-which nothing runs, so that a low rate costs no waiting.
+This is the experiment of Figure 12 in the PagedAttention paper. The clock is simulated: it advances
+by the measured duration of each step, and skips the idle gaps, so that a low rate costs no waiting.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from time import perf_counter
 
 from paged_llama import paged
@@ -17,19 +18,19 @@ from paged_llama.request import Request
 from paged_llama.run import Run
 from paged_llama.stats import latency_figures
 from paged_llama.tools.compare.decoders import Decoder, free_cache
-from paged_llama.tools.compare.traces import Figures
+from paged_llama.tools.compare.traces import Metrics
 
 
 @dataclass
 class Times:
-    """One request's, in seconds."""
+    """When things happened to one request, in simulated seconds."""
 
     arrival: float
     first_token: float = 0.0
     last_token: float = 0.0
 
 
-def measure(decoder: Decoder, rate: float) -> Figures:
+def measure(decoder: Decoder, rate: float) -> Metrics:
     """Have the decoder answer its requests as they arrive, at `rate` requests/s on average."""
     run = decoder.fresh_run()
     arrivals = poisson(len(run.requests), rate, run.options.seed)
@@ -38,26 +39,27 @@ def measure(decoder: Decoder, rate: float) -> Figures:
         for request, arrival in zip(run.requests, arrivals, strict=True)
         if not request.error
     }
-    driver.drive(run, lambda run: _serve(run, decoder, times))
+    driver.drive(run, partial(_serve, decoder=decoder, times=times))
     free_cache(run)
-    return _figures(run, times)
+    return _metrics(run, times)
 
 
 def _serve(run: Run, decoder: Decoder, times: dict[Request, Times]) -> Iterator[paged.Work]:
-    """The script's loop, but each request joins at the first step after its arrival."""
+    """The paged loop, but a request joins at the first step after it arrives. Fills in `times`."""
     cache = paged.KVCache(run)
     scheduler = paged.start(replace(run, requests=[]), cache, decoder.scheduler_cls)
     run.stats = scheduler.stats
-    to_come = deque(times)
+    not_arrived = deque(times)
     now = 0.0
-    while to_come or scheduler.waiting or scheduler.running:
+    while not_arrived or scheduler.waiting or scheduler.running:
         if not scheduler.waiting and not scheduler.running:
-            now = max(now, times[to_come[0]].arrival)
-        while to_come and times[to_come[0]].arrival <= now:
-            scheduler.add(to_come.popleft())
+            now = max(now, times[not_arrived[0]].arrival)
+        while not_arrived and times[not_arrived[0]].arrival <= now:
+            scheduler.add(not_arrived.popleft())
 
         began = perf_counter()
-        work = next(checked(scheduler, cache.compute), [])  # none, if `add` refused the request
+        # Run one step. There is no step to run if `add` has refused the only request.
+        work = next(checked(scheduler, cache.compute), [])
         now += perf_counter() - began
 
         for seq, _ in work:
@@ -68,14 +70,14 @@ def _serve(run: Run, decoder: Decoder, times: dict[Request, Times]) -> Iterator[
         yield work
 
 
-def _figures(run: Run, times: dict[Request, Times]) -> Figures:
+def _metrics(run: Run, times: dict[Request, Times]) -> Metrics:
     answered = [request for request in run.requests if request.finished]
     lengths = [len(request.outputs[0].token_ids) for request in answered]
     arrived = [times[request].arrival for request in answered]
     first_token = [times[request].first_token for request in answered]
     last_token = [times[request].last_token for request in answered]
 
-    each_request: list[Figures | None] = []
+    each_request: list[Metrics | None] = []
     for request in run.requests:
         if request.finished:
             token_ids = request.outputs[0].token_ids

@@ -1,7 +1,8 @@
 """Continuous batching without paging: a request reserves all its memory before it starts.
 
-The reservation is only bookkeeping. Underneath, keys and values go into blocks as usual, so these
-decoders have the same kernels as the paged one, and differ from it only in who may run.
+The decoders `reserved` and `tight` use this scheduler. The reservation is only bookkeeping: keys
+and values go into blocks as usual. So these decoders have the same kernels as `paged`, and differ
+from it only in which requests may run.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ class ReservingScheduler(paged.Scheduler):
     ) -> None:
         super().__init__(blocks, max_batch_tokens, max_running)
         self.capacity = capacity  # in blocks
-        self.slots_for = slots_for
+        self.slots_for = slots_for  # how many slots a request reserves
 
     def reserved_blocks(self, seqs: list[paged.Sequence]) -> int:
         return sum(self.blocks.blocks_for(self.slots_for(seq.request)) for seq in seqs)
@@ -38,7 +39,7 @@ class ReservingScheduler(paged.Scheduler):
         return super().admit()
 
     def measure(self) -> None:
-        """The whole reservation is set aside, and whatever no token needs yet is waste."""
+        """Count the whole reservation as held, and each slot without a token as empty."""
         blocks = min(self.reserved_blocks(self.running), self.capacity)
         held = blocks * self.blocks.block_size
         used = sum(len(seq.tokens) for seq in self.running)

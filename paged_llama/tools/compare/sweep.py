@@ -1,31 +1,38 @@
-"""Where each decoder's memory runs out, as the number of requests grows."""
+"""For `compare --sweep`: the number of requests at which each decoder's memory runs out."""
 
 import math
+from dataclasses import dataclass
 
 from paged_llama.run import Run
 from paged_llama.tools.compare import waves
 from paged_llama.tools.compare.reserving import tight_slots
-from paged_llama.tools.compare.traces import Figures
+from paged_llama.tools.compare.traces import Metrics
 
-Sweep = dict[int, dict[str, Figures]]  # by the number of requests, and then by decoder
+Sweep = dict[int, dict[str, Metrics]]  # by the number of requests, and then by decoder
 
 
-def limits(run: Run, sweep: Sweep) -> dict[str, tuple[int, str]]:
-    """For each decoder that reaches its limit in this sweep: at how many requests, and a label.
+@dataclass(frozen=True)
+class MemoryLimit:
+    num_requests: int
+    label: str  # for the printout and the plot
 
-    A reservation's limit is arithmetic. That of paging depends on how long the answers turn out
-    to be, so it is the first number at which the sweep saw it.
+
+def limits(run: Run, sweep: Sweep) -> dict[str, MemoryLimit]:
+    """The limit of each decoder that runs out of memory within this sweep.
+
+    The limits of `naive` and `tight` follow from the size of their reservations. The limit of
+    `paged` depends on the answers' lengths, so it is the first point at which `paged` preempted.
     """
     found = {}
     rows = waves.rows_that_fit(run)
     if rows < max(sweep):
-        found["naive"] = (rows, f"naive runs out after {rows:,}")
+        found["naive"] = MemoryLimit(rows, f"naive runs out after {rows:,}")
     reservations = _tight_reservations_that_fit(run)
     if reservations < max(sweep):
-        found["tight"] = (reservations, f"tight runs out after {reservations:,}")
+        found["tight"] = MemoryLimit(reservations, f"tight runs out after {reservations:,}")
     for count, decoders in sweep.items():
         if "paged" in decoders and decoders["paged"]["preemptions"]:
-            found["paged"] = (count, f"paged preempts at {count:,}")
+            found["paged"] = MemoryLimit(count, f"paged preempts at {count:,}")
             break
     return found
 

@@ -1,21 +1,23 @@
-"""The results as text. docs/compare.md says what each figure means."""
+"""The results as text tables. docs/compare.md says what each metric means."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from paged_llama.base.units import format_size
 from paged_llama.cli.output import table
-from paged_llama.tools.compare.traces import Figures
+from paged_llama.tools.compare.traces import Metrics
 
 
 @dataclass(frozen=True)
 class Metric:
-    key: str  # in a decoder's figures
+    """How a table shows one entry of a decoder's Metrics."""
+
+    key: str
     label: str
     format: Callable[[float], str] = "{:,.0f}".format
 
-    def cell(self, figures: Figures) -> str:
-        return self.format(figures[self.key])
+    def cell(self, metrics: Metrics) -> str:
+        return self.format(metrics[self.key])
 
 
 def _seconds(seconds: float) -> str:
@@ -31,6 +33,7 @@ PREEMPTIONS = Metric("preemptions", "Preemptions")
 STEPS = Metric("steps", "Steps")
 THROUGHPUT = Metric("tokens_per_second", "Throughput", "{:,.0f} tokens/s".format)
 
+# FULL is the default table, BRIEF is for --brief and --sweep, and LATENCY is for --rate.
 FULL = [
     Metric("answered", "Requests answered"),
     Metric("same_as_naive", "  with the naive decoder's tokens"),
@@ -69,20 +72,20 @@ LATENCY = [
 ]
 
 
-def by_metric(decoders: dict[str, Figures]) -> str:
+def by_metric(decoders: dict[str, Metrics]) -> str:
     """A column for each decoder, and a row for every metric."""
     rows = [["", *decoders]]
     for metric in FULL:
-        rows.append([metric.label, *(metric.cell(figures) for figures in decoders.values())])
+        rows.append([metric.label, *(metric.cell(metrics) for metrics in decoders.values())])
     return table(rows)
 
 
 def by_decoder(
-    heading: str, results: Mapping[str, dict[str, Figures]], metrics: list[Metric]
+    heading: str, results: Mapping[str, dict[str, Metrics]], columns: list[Metric]
 ) -> str:
     """A row for each decoder at each point of an experiment, such as a rate."""
-    rows = [[heading, "Decoder", *(metric.label for metric in metrics)]]
+    rows = [[heading, "Decoder", *(column.label for column in columns)]]
     for point, decoders in results.items():
-        for name, figures in decoders.items():
-            rows.append([point, name, *(metric.cell(figures) for metric in metrics)])
+        for name, metrics in decoders.items():
+            rows.append([point, name, *(column.cell(metrics) for column in columns)])
     return table(rows)

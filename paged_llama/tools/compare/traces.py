@@ -1,4 +1,7 @@
-"""A decoder's run on requests that all come at once, recorded step by step and summed up."""
+"""Runs one decoder on requests that all arrive at once, records each step, and derives metrics.
+
+experiments.py calls `record` for each decoder, and then `summarize`.
+"""
 
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
@@ -10,18 +13,18 @@ from paged_llama.run import Run
 from paged_llama.stats import percentile
 from paged_llama.tools.compare.decoders import Decoder, free_cache
 
-Figures = dict[str, Any]  # a decoder's object in the JSON
+Metrics = dict[str, Any]  # one decoder's results by name, as they appear in the JSON
 
 
 @dataclass
 class Trace:
-    """The clock starts when the requests are submitted."""
+    """What was measured in one run. Times count from the moment the requests are submitted."""
 
     # One entry for each step.
-    seconds: list[float] = field(default_factory=list)  # when it ended
-    held_bytes: list[int] = field(default_factory=list)
-    used_bytes: list[int] = field(default_factory=list)
-    batch: list[int] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)  # when the step ended
+    held_bytes: list[int] = field(default_factory=list)  # KV cache that is set aside
+    used_bytes: list[int] = field(default_factory=list)  # the part of that which tokens need
+    batch: list[int] = field(default_factory=list)  # see _batch_size
     # One entry for each request, which is None if it was refused.
     first_token_seconds: list[float | None] = field(default_factory=list)
     token_ids: list[list[int] | None] = field(default_factory=list)
@@ -51,7 +54,7 @@ class Recording:
 
 
 def record(name: str, decoder: Decoder, count: int | None = None) -> Recording:
-    """Have the decoder answer its requests, or the first `count`. Recording is not timed."""
+    """Have the decoder answer its requests, or the first `count`. Only its steps are timed."""
     run = decoder.fresh_run(count)
     trace = Trace()
     unfinished = [request for request in run.requests if not request.error]
@@ -72,24 +75,24 @@ def record(name: str, decoder: Decoder, count: int | None = None) -> Recording:
 
 
 def _batch_size(unfinished: list[Request], holding_cache: int) -> int:
-    """The requests that hold cache and are between their first token and their last.
+    """How many requests both hold KV cache and are between their first token and their last.
 
-    Either count alone is too high. A finished request keeps its row of the naive slab, and a
-    preempted one is in mid-answer with no cache.
+    Either count alone can be too high. In the naive decoder a finished request keeps its cache,
+    and in the paged decoder a preempted request is in mid-answer with no cache.
     """
     in_mid_answer = sum(1 for request in unfinished if request.first_token_step is not None)
     return max(1, min(holding_cache, in_mid_answer))
 
 
-def summarize(recordings: dict[str, Recording]) -> dict[str, Figures]:
-    """Each decoder's figures. The naive one runs first, and its answers are the reference."""
+def summarize(recordings: dict[str, Recording]) -> dict[str, Metrics]:
+    """Each decoder's metrics. `naive` always runs first, and its answers are the reference."""
     return {
-        name: _figures(recording, naive=recordings["naive"].trace)
+        name: _metrics(recording, naive=recordings["naive"].trace)
         for name, recording in recordings.items()
     }
 
 
-def _figures(recording: Recording, naive: Trace) -> Figures:
+def _metrics(recording: Recording, naive: Trace) -> Metrics:
     run = recording.run
     trace = recording.trace
     steps = max(len(trace.seconds), 1)

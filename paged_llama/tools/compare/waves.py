@@ -1,7 +1,8 @@
-"""The naive decoder for more requests than its slab has rows: one static batch after another.
+"""The `naive` decoder of `compare`: llama3-naive.py, run on one static batch after another.
 
-This is what a server without paging does, and so the fair baseline for any number of requests.
-A wave lasts as long as its longest answer, and the next one waits for it.
+The script's cache (its slab) has one row for each request, and few rows fit. So the requests go
+through in waves, as in a server without paging. A wave lasts as long as its longest answer, and
+the next wave waits for it.
 """
 
 from collections.abc import Iterator

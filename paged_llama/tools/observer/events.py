@@ -1,4 +1,7 @@
-"""Changes to the block tables, as sentences."""
+"""Turns each change to a block table into an event, with a sentence that describes it.
+
+ObservedPool (pool.py) reports the changes. `watch` and `replay` display the events.
+"""
 
 from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase
@@ -10,7 +13,7 @@ from paged_llama.stats import HOLE
 from paged_llama.tools.observer.pool import ObservedPool
 
 ALPHABET = ascii_uppercase + ascii_lowercase
-LONGEST_LIST = 5  # more blocks than this are counted, and not listed
+MAX_BLOCKS_LISTED = 5
 
 
 @dataclass(frozen=True)
@@ -21,27 +24,28 @@ class Event:
     text: str  # what follows the sequence's name: "is finished and frees block 7"
 
 
-def letters(number: int) -> str:
+def request_name(number: int) -> str:
     """A to Z, a to z, then AA. Requests get letters so that a bare number is always a block."""
     higher, last = divmod(number, len(ALPHABET))
-    prefix = letters(higher - 1) if higher else ""
+    prefix = request_name(higher - 1) if higher else ""
     return prefix + ALPHABET[last]
 
 
-def listed(blocks: list[int]) -> str:
-    """'block 7', 'blocks 7, 2, 5', or only how many where a list would be too long to read."""
-    if len(blocks) > LONGEST_LIST:
+def name_blocks(blocks: list[int]) -> str:
+    """'block 7' or 'blocks 7, 2, 5'. A list too long to read becomes '12 blocks'."""
+    if len(blocks) > MAX_BLOCKS_LISTED:
         return counted(len(blocks), "block")
     noun = "block" if len(blocks) == 1 else "blocks"
     return f"{noun} {', '.join(map(str, blocks))}"
 
 
 def without_holes(table: list[int]) -> list[int]:
+    """A hole is a table entry whose block a sliding window has given back."""
     return [block for block in table if block != HOLE]
 
 
 class EventLog:
-    """Listens to a pool, and collects an event for each change until it is cleared."""
+    """The PoolListener of pool.py. It collects the events since the last call of `clear`."""
 
     def __init__(
         self, scheduler: paged.Scheduler, pool: ObservedPool, requests: list[Request]
@@ -50,8 +54,9 @@ class EventLog:
         self.pool = pool
         self.request_numbers = {request: number for number, request in enumerate(requests)}
         self.events: list[Event] = []
-        self.evicted: set[int] = set()
-        self.short_of_blocks: paged.Sequence | None = None  # if the latest allocation failed
+        self.evicted: set[int] = set()  # blocks that have just left the prefix cache
+        # If the latest allocation failed, the sequence that asked. It is the cause of a preemption.
+        self.short_of_blocks: paged.Sequence | None = None
 
     def clear(self) -> None:
         self.events.clear()
@@ -60,19 +65,21 @@ class EventLog:
 
     def name(self, seq: paged.Sequence) -> str:
         """B for the second request, or B1 and B2 if it has two samples."""
-        name = letters(self.request_numbers[seq.request])
+        name = request_name(self.request_numbers[seq.request])
         return f"{name}{seq.sample + 1}" if seq.request.samples > 1 else name
 
     def add(self, kind: str, seq: paged.Sequence, blocks: list[int], text: str) -> None:
         self.events.append(Event(kind, seq, blocks, text))
 
-    def add_taking(self, kind: str, seq: paged.Sequence, blocks: list[int], text: str) -> None:
-        """An event in which blocks are taken. It also says which of them were still cached."""
+    def add_with_evictions(
+        self, kind: str, seq: paged.Sequence, blocks: list[int], text: str
+    ) -> None:
+        """Like `add`, but the sentence also says which of `blocks` left the prefix cache."""
         evicted = [block for block in blocks if block in self.evicted]
         if evicted == blocks:
             text += " (evicted from the prefix cache)"
         elif evicted:
-            text += f" ({listed(evicted)} evicted from the prefix cache)"
+            text += f" ({name_blocks(evicted)} evicted from the prefix cache)"
         self.add(kind, seq, blocks, text)
 
     # ---- What the pool reports ----
@@ -80,11 +87,11 @@ class EventLog:
     def on_evict(self, block: int) -> None:
         self.evicted.add(block)
 
-    def on_allocate(self, seq: paged.Sequence, old_table: list[int], granted: bool) -> None:
-        self.short_of_blocks = None if granted else seq
+    def on_allocate(self, seq: paged.Sequence, old_table: list[int], succeeded: bool) -> None:
+        self.short_of_blocks = None if succeeded else seq
         if old_table:
-            self._add_growth(seq, old_table)  # a window slides even if nothing is granted
-        elif granted:
+            self._add_table_changes(seq, old_table)  # a window slides even if allocation fails
+        elif succeeded:
             self._add_admission(seq)
 
     def on_release(self, seq: paged.Sequence, old_table: list[int]) -> None:
@@ -96,7 +103,7 @@ class EventLog:
             reason = f"{self._reason_to_preempt(seq)}, waits"
         held = without_holes(old_table)
         freed = [block for block in held if block in self.pool.free]
-        text = f"{reason} and frees {listed(freed) if freed else 'nothing'}"
+        text = f"{reason} and frees {name_blocks(freed) if freed else 'nothing'}"
         if len(freed) < len(held):
             text += f"; others still use {counted(len(held) - len(freed), 'block')}"
         self.add(kind, seq, freed, text)
@@ -104,12 +111,13 @@ class EventLog:
     def on_fork(self, child: paged.Sequence) -> None:
         parent = next(seq for seq in self.scheduler.running if seq.request is child.request)
         blocks = without_holes(child.block_table)
-        text = f"forks from {self.name(parent)} and points to {listed(blocks)}"
+        text = f"forks from {self.name(parent)} and points to {name_blocks(blocks)}"
         self.add("shared", child, blocks, text)
 
     # ---- The wording ----
 
     def _add_admission(self, seq: paged.Sequence) -> None:
+        """A sequence starts or resumes. Its table begins with its hits in the prefix cache."""
         size = self.pool.block_size
         num_hits = seq.num_computed // size
         hits = seq.block_table[:num_hits]
@@ -117,23 +125,23 @@ class EventLog:
         cached = [block for block in hits if self.pool.ref_count[block] == 1]
         if shared:
             tokens = counted(len(shared) * size, "token")
-            text = f"finds its first {tokens} already in {listed(shared)}"
+            text = f"finds its first {tokens} already in {name_blocks(shared)}"
             self.add("shared", seq, shared, text)
         if cached:
             which = "next" if shared else "first"
             tokens = counted(len(cached) * size, "token")
-            self.add(
-                "reused", seq, cached, f"finds its {which} {tokens} cached in {listed(cached)}"
-            )
+            text = f"finds its {which} {tokens} cached in {name_blocks(cached)}"
+            self.add("reused", seq, cached, text)
 
         new = seq.block_table[num_hits:]
         verb = "resumes" if seq.num_lost else "starts"
         # Under a sliding window, a long prompt gets blocks for only its first tokens.
         num_tokens = min(len(seq.tokens) - seq.num_computed, len(new) * size)
-        text = f"{verb} and takes {listed(new)} for {counted(num_tokens, 'token')}"
-        self.add_taking("allocated", seq, new, text)
+        text = f"{verb} and takes {name_blocks(new)} for {counted(num_tokens, 'token')}"
+        self.add_with_evictions("allocated", seq, new, text)
 
-    def _add_growth(self, seq: paged.Sequence, old_table: list[int]) -> None:
+    def _add_table_changes(self, seq: paged.Sequence, old_table: list[int]) -> None:
+        """A running sequence's table has changed: find the replaced entries, then the new ones."""
         for old, new in zip(old_table, seq.block_table, strict=False):
             if new == old:
                 continue
@@ -141,10 +149,11 @@ class EventLog:
                 self.add("slid", seq, [old], f"moves its window on and lets go of block {old}")
             else:
                 text = f"copies shared block {old} to block {new}, to write in it"
-                self.add_taking("copied", seq, [old, new], text)
+                self.add_with_evictions("copied", seq, [old, new], text)
         added = seq.block_table[len(old_table) :]
         if added:
-            self.add_taking("allocated", seq, added, f"has no empty slot and takes {listed(added)}")
+            text = f"has no empty slot and takes {name_blocks(added)}"
+            self.add_with_evictions("allocated", seq, added, text)
 
     def _reason_to_preempt(self, seq: paged.Sequence) -> str:
         if self.short_of_blocks is seq:

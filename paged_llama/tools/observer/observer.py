@@ -1,4 +1,7 @@
-"""The decoding loop, with a pause before it and two in each step, for a viewer to look."""
+"""Runs the paged script's decoding loop, and calls `on_step` before it and twice in each step.
+
+`watch` passes an `on_step` that draws the pool, and `replay` passes one that records it.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,11 +14,12 @@ from paged_llama import paged
 from paged_llama.run import Run
 from paged_llama.stats import HOLE
 from paged_llama.tools.observer.events import EventLog
-from paged_llama.tools.observer.pool import ObservedPool
+from paged_llama.tools.observer.pool import ObservedPool, start_observed
 
-# "start": the requests are queued.
-# "computed": a step's tokens are in the cache, and the next ones are not yet chosen.
-# "ended": the step has chosen them, and has forked and stopped sequences.
+# The points at which `on_step` is called:
+#   "start"     once, when the requests are queued
+#   "computed"  in each step, when the forward pass has written its tokens to the KV cache
+#   "ended"     in each step, when the next tokens are sampled and sequences have forked or finished
 Moment = Literal["start", "computed", "ended"]
 
 
@@ -23,14 +27,14 @@ Moment = Literal["start", "computed", "ended"]
 class HeldBlock:
     """A physical block that at least one block table points to."""
 
-    logical: int  # the same in every table, as only beginnings are shared
+    logical: int  # its index, which is the same in every table, as only prefixes are shared
     filled: int  # slots that hold a token
-    pending: int  # slots whose token is known, and waits for a later step. They are not waste.
-    holders: list[paged.Sequence] = field(default_factory=list)
+    pending: int  # slots for tokens that a later prefill chunk will compute. They are not waste.
+    holders: list[paged.Sequence] = field(default_factory=list)  # whose tables point to it
 
 
 class Observer:
-    """What a viewer sees of a scheduler and its pool at one moment."""
+    """What `on_step` receives: the scheduler, its pool, the new events and the current step."""
 
     def __init__(self, run: Run, scheduler: paged.Scheduler) -> None:
         assert isinstance(scheduler.blocks, ObservedPool), "start it with start_observed"
@@ -40,26 +44,28 @@ class Observer:
         self.pool.listener = self.log
         self.moment: Moment = "start"
         self.step = 0
-        self.written: dict[paged.Sequence, int] = {}  # the tokens that this step has computed
-        self.pending: dict[paged.Sequence, int] = {}  # and the known ones that it has left
+        # For each sequence: how many tokens this step computed, and how many are still to prefill.
+        self.written: dict[paged.Sequence, int] = {}
+        self.pending: dict[paged.Sequence, int] = {}
 
-    def begin_step(self, work: paged.Work) -> None:
+    def mark_computed(self, work: paged.Work) -> None:
         self.moment = "computed"
         self.step += 1
         self.written = dict(work)
         running = self.scheduler.running
         self.pending = {seq: len(seq.tokens) - self.num_computed(seq) for seq in running}
 
-    def end_step(self) -> None:
+    def mark_ended(self) -> None:
         self.moment = "ended"
 
     def num_computed(self, seq: paged.Sequence) -> int:
         """How many of a sequence's tokens are in the cache."""
-        if self.moment == "computed":  # the scheduler has yet to count this step's
+        if self.moment == "computed":  # seq.num_computed does not yet include this step
             return seq.num_computed + self.written.get(seq, 0)
         return seq.num_computed
 
     def held_blocks(self) -> dict[int, HeldBlock]:
+        """The blocks in the running sequences' tables, by physical block number."""
         held: dict[int, HeldBlock] = {}
         for seq in self.scheduler.running:
             for logical, block in enumerate(seq.block_table):
@@ -79,7 +85,7 @@ class Observer:
         return HeldBlock(logical, filled, pending=used - filled)
 
 
-Look = Callable[[Observer], None]
+StepCallback = Callable[[Observer], None]
 Compute = Callable[[paged.Work], Tensor]
 Decode = Callable[[paged.Scheduler, Compute], Iterator[paged.Work]]
 
@@ -88,27 +94,35 @@ def observe(
     run: Run,
     scheduler: paged.Scheduler,
     compute: Compute,
-    look: Look,
+    on_step: StepCallback,
     decode: Decode = paged.decode,
 ) -> Iterator[paged.Work]:
-    """The steps of `decode`, calling `look` at every moment with the events since the last one."""
+    """Run `decode`, and call `on_step` at each Moment. The time in `on_step` is not counted."""
     observer = Observer(run, scheduler)
 
-    def pause() -> None:
+    def notify() -> None:
         with run.stats.untimed():
-            look(observer)
+            on_step(observer)
         observer.log.clear()
 
-    def compute_and_pause(work: paged.Work) -> Tensor:
+    def compute_and_notify(work: paged.Work) -> Tensor:
         logits = compute(work)
-        if logits.is_cuda:  # or the GPU would do the step's work while the clock is stopped
+        if logits.is_cuda:
+            # CUDA is asynchronous. Wait now, so that its work does not end in the untimed call.
             torch.cuda.synchronize(logits.device)
-        observer.begin_step(work)
-        pause()
+        observer.mark_computed(work)
+        notify()
         return logits
 
-    pause()
-    for work in decode(scheduler, compute_and_pause):
-        observer.end_step()
-        pause()
+    notify()
+    for work in decode(scheduler, compute_and_notify):
+        observer.mark_ended()
+        notify()
         yield work
+
+
+def generate_observed(run: Run, on_step: StepCallback) -> Iterator[paged.Work]:
+    """`paged.generate`, with calls to `on_step`."""
+    cache = paged.KVCache(run)
+    scheduler = start_observed(run, cache)
+    return observe(run, scheduler, cache.compute, on_step)

@@ -1,7 +1,8 @@
-"""The script's block manager, reporting each change that it makes to a block table.
+"""The paged script's block manager, extended to report each change to a block table.
 
-Whatever a scheduler decides, it has to ask the pool for it. So listening to the pool works with
-any subclass of the scheduler, and with a student's copy of the script.
+A scheduler carries out every decision through the pool. Listening to the pool therefore works with
+any subclass of the scheduler, and with a student's copy of the script. The listener is the EventLog
+in events.py.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from paged_llama.run import Run
 class PoolListener(Protocol):
     """Each method is called once the change has been made."""
 
-    def on_allocate(self, seq: paged.Sequence, old_table: list[int], granted: bool) -> None: ...
+    def on_allocate(self, seq: paged.Sequence, old_table: list[int], succeeded: bool) -> None: ...
 
     def on_release(self, seq: paged.Sequence, old_table: list[int]) -> None: ...
 
@@ -24,19 +25,19 @@ class PoolListener(Protocol):
 
 
 class ObservedPool(paged.BlockManager):
-    """Decides nothing: each method calls the one that it overrides, and tells the listener."""
+    """Each method calls the method that it overrides, and then tells the listener."""
 
-    listener: PoolListener  # to be set before the first step
-    num_touched = 0  # no block from this number on has ever been taken
-    _allocating = False
+    listener: PoolListener  # the Observer sets it before the first step
+    high_water_mark = 0  # one more than the highest block number that has ever been taken
+    _allocating = False  # whether a call of `allocate` is in progress
 
     def allocate(self, seq: paged.Sequence) -> bool:
         old_table = list(seq.block_table)
         self._allocating = True
-        granted = super().allocate(seq)
+        succeeded = super().allocate(seq)
         self._allocating = False
-        self.listener.on_allocate(seq, old_table, granted)
-        return granted
+        self.listener.on_allocate(seq, old_table, succeeded)
+        return succeeded
 
     def release(self, seq: paged.Sequence) -> None:
         old_table = list(seq.block_table)
@@ -46,15 +47,15 @@ class ObservedPool(paged.BlockManager):
 
     def share(self, seq: paged.Sequence, blocks: list[int]) -> None:
         super().share(seq, blocks)
-        if not self._allocating:  # there it is a hit in the prefix cache, and no fork
+        if not self._allocating:  # `allocate` also shares blocks, for hits in the prefix cache
             self.listener.on_fork(seq)
 
     def take(self) -> int:
         num_cached = len(self.hash_of)
         block = super().take()
-        if len(self.hash_of) < num_cached:
+        if len(self.hash_of) < num_cached:  # the block has left the prefix cache
             self.listener.on_evict(block)
-        self.num_touched = max(self.num_touched, block + 1)
+        self.high_water_mark = max(self.high_water_mark, block + 1)
         return block
 
 
@@ -64,12 +65,12 @@ def start_observed(
     scheduler_cls: Callable[..., paged.Scheduler] = paged.Scheduler,
     pool_cls: Callable[..., ObservedPool] = ObservedPool,
 ) -> paged.Scheduler:
-    """`paged.start`, with a pool that can be listened to."""
+    """`paged.start`, with an ObservedPool."""
     pool = pool_cls(run.num_blocks, run.block_size, run.options.prefix_cache, cache.copy)
 
-    # In a student's older copy of the script, `start` cannot be told the pool's class. So the
-    # pool that it makes is set aside here.
-    def make_scheduler(_: paged.BlockPool, *limits: int) -> paged.Scheduler:
+    # In a student's older copy of the script, `start` has no `pool_cls` parameter. So we let
+    # `start` make its own pool, and give the scheduler ours instead.
+    def make_scheduler(_unused_pool: paged.BlockPool, *limits: int) -> paged.Scheduler:
         return scheduler_cls(pool, *limits)
 
     return paged.start(run, cache, make_scheduler)

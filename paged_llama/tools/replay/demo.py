@@ -1,5 +1,7 @@
-"""The run that is recorded when no prompts are asked for: small enough to read, and tight enough
-to preempt. A flag that the user gives replaces its value here.
+"""The run that `replay` records when it is given no prompts.
+
+The requests are short enough to read, and the pool is small enough to cause a preemption. The
+settings here are only defaults: a flag on the command line overrides them.
 """
 
 import argparse
@@ -14,7 +16,7 @@ from paged_llama.run import Run, prepare
 BLOCK_SIZE = 4
 WINDOW_BLOCKS = 3
 TEMPERATURE = 0.7  # at 0, the samples of a request would all be the same
-NAIVE_ROWS = 2  # the memory holds so many full rows of the naive slab
+NAIVE_ROWS = 2  # the pool gets as much memory as this many sequences take in llama3-naive.py
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Example:
     samples: int = 1
 
 
-EXAMPLES = {  # by lesson
+EXAMPLES = {  # by the value of --lesson
     None: [
         Example("Once upon a time, there was a little robot who", 14, samples=2),
         Example("Once upon a time, there was a dragon", 10),
@@ -43,20 +45,22 @@ EXAMPLES = {  # by lesson
 
 
 def prepare_demo(args: argparse.Namespace) -> Run:
-    # flash-attn and its like have a block size of their own.
+    # These two kernels cannot use such small blocks, so they keep their default block size.
     block_size = None if args.attention in ("flash", "varlen") else BLOCK_SIZE
     options = options_from(args, ignore_eos=True, temperature=TEMPERATURE, block_size=block_size)
-    is_sized = bool(options.num_blocks or options.kv_memory)
+    pool_size_given = bool(options.num_blocks or options.kv_memory)
 
-    # The pool's size depends on the prompts' lengths, which take the run's tokenizer to find.
-    provisional = options if is_sized else replace(options, num_blocks=1)
+    # The pool's size depends on the prompts' lengths, but the tokenizer comes with the Run. So
+    # prepare a Run with a pool of one block, and set the real size below.
+    provisional = options if pool_size_given else replace(options, num_blocks=1)
     run = prepare(provisional, with_prompts=False)
     requests = make_requests(run, args)
 
+    # The context is the longest request, rounded up to a power of two.
     longest = max(len(request.prompt) + request.max_tokens for request in requests)
     context = min(2 ** math.ceil(math.log2(longest)), run.max_seq_len)
     run = replace(run, requests=requests, max_seq_len=options.max_seq_len or context)
-    if is_sized:
+    if pool_size_given:
         return run
     num_blocks = NAIVE_ROWS * math.ceil(context / run.block_size)
     kv_memory = num_blocks * run.block_size * run.kv_bytes_per_token

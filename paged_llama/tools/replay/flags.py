@@ -22,6 +22,6 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     add_draft_flag(parser)
     add_window_size_flags(parser)
-    # These stay None unless they are given, so that one given without its lesson can be refused.
+    # With None as the default, command.py can tell that a flag was given without its lesson.
     parser.set_defaults(draft=None, window_blocks=None, sink_blocks=None)
     add_paged_flags(parser)

@@ -1,11 +1,14 @@
-"""Speculation's events. The pool cannot report these, as it does not know a guess from a token."""
+"""The events of speculative decoding (extras/speculate.py), for recorder.py.
+
+The pool cannot report these events, because it cannot tell a guessed token from any other.
+"""
 
 from dataclasses import dataclass
 
 from paged_llama import paged
 from paged_llama.base.units import counted
 from paged_llama.model.tokenizer import Tokenizer
-from paged_llama.tools.observer import Observer, listed
+from paged_llama.tools.observer import Observer, name_blocks
 from paged_llama.tools.replay.words import quoted, words_of
 
 
@@ -14,8 +17,8 @@ class Draft:
     """A sequence's guesses in one step."""
 
     tokens: list[int]
-    start: int  # the first one's position
-    table: list[int]  # the block table, with the blocks that they have needed
+    start: int  # the position of the first guess in the sequence
+    table: list[int]  # the block table, including any blocks that were taken for the guesses
 
 
 class GuessLog:
@@ -25,16 +28,17 @@ class GuessLog:
         self.tokenizer = tokenizer
         self.drafts: dict[paged.Sequence, Draft] = {}
 
-    def look(self, observer: Observer) -> None:
+    def on_step(self, observer: Observer) -> None:
         if observer.moment == "ended":
             for seq, draft in self.drafts.items():
                 self._add_verdict(observer, seq, draft)
             self.drafts = {}
             return
-        # Only a Speculator has guesses. They are the end of a sequence's tokens for now.
+        # Only a Speculator has `guesses`. Until they are checked, they are the end of seq.tokens.
         guesses: dict[paged.Sequence, list[int]] = getattr(observer.scheduler, "guesses", {})
         for seq, tokens in guesses.items():
-            draft = Draft(list(tokens), len(seq.tokens) - len(tokens), list(seq.block_table))
+            start = len(seq.tokens) - len(tokens)
+            draft = Draft(list(tokens), start=start, table=list(seq.block_table))
             self.drafts[seq] = draft
             self._add_guessing(observer, seq, draft)
 
@@ -45,29 +49,32 @@ class GuessLog:
     def _add_guessing(self, observer: Observer, seq: paged.Sequence, draft: Draft) -> None:
         log = observer.log
         written = draft.table[draft.start // observer.pool.block_size :]
-        text = f"writes {counted(len(draft.tokens), 'guessed token')} in {listed(written)}"
+        text = f"writes {counted(len(draft.tokens), 'guessed token')} in {name_blocks(written)}"
         log.add("guessed", seq, written, text)
 
         extra = draft.table[observer.pool.blocks_for(draft.start) :]
         if extra:
-            log.add_taking("allocated", seq, extra, f"takes {listed(extra)} for its guesses")
+            text = f"takes {name_blocks(extra)} for its guesses"
+            log.add_with_evictions("allocated", seq, extra, text)
 
     def _add_verdict(self, observer: Observer, seq: paged.Sequence, draft: Draft) -> None:
-        # The model has chosen a token for each guess that it kept, and then one of its own.
+        # The sequence has grown by the accepted guesses, and by one more token after them.
         num_kept = len(seq.tokens) - draft.start - 1
         text = f"keeps {num_kept} of {counted(len(draft.tokens), 'guessed token')}"
-        unkept = draft.tokens[num_kept:]
-        if unkept and unkept[0] != seq.tokens[-1]:
+        dropped = draft.tokens[num_kept:]
+        # A guess is also dropped, though it is right, when it is the answer's last token.
+        if dropped and dropped[0] != seq.tokens[-1]:
             is_running = seq.status is paged.Status.RUNNING
             returned = draft.table[len(seq.block_table) :] if is_running else []
             if returned:
-                text += f" and gives back {listed(returned)}"
-            chosen = words_of(self.tokenizer, seq.tokens[-4:])[-1]  # a character may span four
+                text += f" and gives back {name_blocks(returned)}"
+            # One UTF-8 character may span four tokens, so decode that many.
+            chosen = words_of(self.tokenizer, seq.tokens[-4:])[-1]
             guessed = words_of(self.tokenizer, draft.tokens)[num_kept]
             text += f": the model chose {quoted(chosen)}, not {quoted(guessed)}"
             observer.log.add("rejected", seq, returned, text)
         else:
-            if unkept:
+            if dropped:
                 text += ", and then its answer ends"
             kept_in = seq.block_table[draft.start // observer.pool.block_size :]
             observer.log.add("accepted", seq, kept_in, text)

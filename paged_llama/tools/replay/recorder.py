@@ -1,6 +1,8 @@
-"""Recording a run for the page. page/scripts/recording.js reads what is gathered here.
+"""Records a run as a list of frames, for render.py to put into the page.
 
-Only changes are kept, so that the page grows with the tokens, and not with the pool.
+A frame is one position of the page's slider. The state of each sequence, block and queue is stored
+only when it changes, so that the file grows with the number of tokens and not with the pool.
+page/scripts/recording.js reads the three State tuples by position, so field order matters.
 """
 
 from dataclasses import dataclass, field
@@ -14,21 +16,21 @@ from paged_llama.tools.observer import Moment, Observer
 from paged_llama.tools.replay.guesses import GuessLog
 from paged_llama.tools.replay.words import words_of
 
-WAITING_RECORDED = 12  # the page shows only the front of the queue
+MAX_WAITING_RECORDED = 12  # the page shows only the front of the queue
 
 
 class SequenceState(NamedTuple):
     status: str  # waiting, running, preempted or finished
-    tokens: int
-    computed: int  # tokens in the cache
-    written: int  # those of them that the latest step computed
-    pending: int  # known tokens that it left for a later step
+    tokens: int  # its length
+    computed: int  # tokens in the KV cache
+    written: int  # tokens that the latest step computed
+    pending: int  # tokens that a later prefill chunk will compute
     table_length: int
-    guesses: list[str]
+    guesses: list[str]  # the text of each speculative token that is not yet checked
 
 
 class BlockState(NamedTuple):
-    """Sequences are given by their index in the recording."""
+    """The observer's HeldBlock, with each sequence given by its index in the recording."""
 
     filled: int
     pending: int
@@ -43,11 +45,11 @@ class QueueState(NamedTuple):
     num_waiting: int
 
 
-State = TypeVar("State", bound=tuple[object, ...])  # one of the three above
+State = TypeVar("State", bound=tuple[object, ...])  # SequenceState, BlockState or QueueState
 
 
 class History(Generic[State]):
-    """A state for each frame in which it changed."""
+    """One thing's state over time, as a (frame number, state) pair for each change."""
 
     def __init__(self) -> None:
         self.changes: list[tuple[int, State]] = []
@@ -74,7 +76,7 @@ class RecordedSequence:
 @dataclass(frozen=True)
 class RecordedEvent:
     kind: str
-    seq: int | None  # None for news of the whole run
+    seq: int | None  # the sequence's index, or None for an event of the whole run
     blocks: list[int]
     text: str
 
@@ -83,7 +85,7 @@ class RecordedEvent:
 class Frame:
     step: int
     moment: Moment
-    work: str
+    work: str  # such as "Decode: 2 sequences, 1 token each."
     events: list[RecordedEvent]
 
 
@@ -93,19 +95,19 @@ class Recorder:
         self.guess_log = GuessLog(tokenizer)
         self.frames: list[Frame] = []
         self.sequences: dict[paged.Sequence, RecordedSequence] = {}
-        self.blocks: list[History[BlockState]] = []  # by number, up to the last that was used
+        self.blocks: list[History[BlockState]] = []  # by block number, up to the highest used
         self.queues: History[QueueState] = History()
-        self.held: set[int] = set()  # in the last frame
+        self.previously_held: set[int] = set()  # the blocks that were held in the last frame
 
-    def look(self, observer: Observer) -> None:
-        self.guess_log.look(observer)
+    def on_step(self, observer: Observer) -> None:
+        self.guess_log.on_step(observer)
         if observer.moment == "ended" and not observer.log.events:
-            return  # the pool is as it was in the step's first frame
+            return  # the pool has not changed since this step's "computed" frame
         frame = len(self.frames)
         self.record_sequences(frame, observer)
         self.record_blocks(frame, observer)
         self.record_queues(frame, observer.scheduler)
-        # The frame itself comes last, so that Ctrl-C cannot leave half of one.
+        # Append the Frame last, so that after Ctrl-C the page never shows a half-recorded one.
         work = self.describe_work(observer) if observer.moment == "computed" else ""
         events = [
             RecordedEvent(event.kind, self.index(event.seq), event.blocks, event.text)
@@ -119,7 +121,7 @@ class Recorder:
     def record_sequences(self, frame: int, observer: Observer) -> None:
         if observer.moment == "start":
             changed = sorted(observer.scheduler.waiting, key=lambda seq: seq.request.arrival)
-        else:  # a sequence that is not running changes only by an event
+        else:  # a waiting or finished sequence can change only if an event names it
             changed = [event.seq for event in observer.log.events] + observer.scheduler.running
         for seq in changed:
             if seq not in self.sequences:
@@ -141,26 +143,36 @@ class Recorder:
         )
 
     def record_blocks(self, frame: int, observer: Observer) -> None:
-        while len(self.blocks) < observer.pool.num_touched:
+        while len(self.blocks) < observer.pool.high_water_mark:
             self.blocks.append(History())
         held = observer.held_blocks()
         for number, block in held.items():
             holders = [self.index(seq) for seq in block.holders]
-            state = BlockState(block.filled, block.pending, holders[0], block.logical, holders)
+            state = BlockState(
+                filled=block.filled,
+                pending=block.pending,
+                writer=holders[0],
+                logical=block.logical,
+                holders=holders,
+            )
             self.blocks[number].set(frame, state)
-        for number in self.held - held.keys():
+        for number in self.previously_held - held.keys():
+            # A block that has just been freed shows its tokens only if it is in the prefix cache.
             last = self.blocks[number].latest
             filled = last.filled if number in observer.pool.hash_of else 0
             self.blocks[number].set(frame, last._replace(filled=filled, pending=0, holders=[]))
-        self.held = set(held)
+        self.previously_held = set(held)
 
     def record_queues(self, frame: int, scheduler: paged.Scheduler) -> None:
         running = [self.index(seq) for seq in scheduler.running]
-        waiting = [self.index(seq) for seq in islice(scheduler.waiting, WAITING_RECORDED)]
+        waiting = [self.index(seq) for seq in islice(scheduler.waiting, MAX_WAITING_RECORDED)]
         self.queues.set(frame, QueueState(running, waiting, len(scheduler.waiting)))
 
     def describe_work(self, observer: Observer) -> str:
-        """Decoding is computing an answer's newest token and no other. The rest is prefill."""
+        """A sentence that counts the step's prefill tokens, decode tokens and guesses.
+
+        A sequence decodes if it computes only its answer's newest token. All else is prefill.
+        """
         decoded = 0
         prefilled = 0
         guessed = 0

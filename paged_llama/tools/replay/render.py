@@ -1,4 +1,4 @@
-"""From a recording to one HTML file, by way of the template in page/."""
+"""Makes one self-contained HTML file: the template in page/, with a recording in it as JSON."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -9,8 +9,8 @@ from paged_llama.base.terminal import shorten
 from paged_llama.base.units import counted
 from paged_llama.cli import report
 from paged_llama.run import Run
-from paged_llama.tools.observer import letters
-from paged_llama.tools.replay.decoders import WindowSize
+from paged_llama.tools.observer import request_name
+from paged_llama.tools.replay.loops import WindowSize
 from paged_llama.tools.replay.recorder import Frame, RecordedEvent, Recorder
 from paged_llama.tools.replay.words import words_of
 
@@ -23,7 +23,7 @@ def render_page(run: Run, recorder: Recorder, window: WindowSize | None) -> str:
         "blockSize": run.block_size,
         "maxSeqLen": run.max_seq_len,
         "slidingWindow": asdict(window) if window else None,
-        "frames": [asdict(frame) for frame in frames_with_news(run, recorder)],
+        "frames": [asdict(frame) for frame in frames_with_run_events(run, recorder)],
         "sequences": sequences_as_json(run, recorder),
         "queues": recorder.queues.as_json(),
         "blocks": [history.as_json() for history in recorder.blocks],
@@ -46,18 +46,18 @@ def render_page(run: Run, recorder: Recorder, window: WindowSize | None) -> str:
     )
 
 
-def frames_with_news(run: Run, recorder: Recorder) -> list[Frame]:
-    """Refusals are events of the first frame, and an early end is one of the last."""
+def frames_with_run_events(run: Run, recorder: Recorder) -> list[Frame]:
+    """A copy of the frames, with any refusals added to the first and an early end to the last."""
     frames = [replace(frame, events=list(frame.events)) for frame in recorder.frames]
     queued = {seq.request for seq in recorder.sequences}
     for number, request in enumerate(run.requests):
         if request not in queued:
-            text = f"Request {letters(number)} was refused: {request.error}"
-            frames[0].events.append(RecordedEvent("refused", None, [], text))
+            text = f"Request {request_name(number)} was refused: {request.error}"
+            frames[0].events.append(RecordedEvent("refused", seq=None, blocks=[], text=text))
     unanswered = [request for request in queued if not request.finished]
     if unanswered:
         text = f"The run ends here, with {counted(len(unanswered), 'request')} unanswered"
-        frames[-1].events.append(RecordedEvent("stopped", None, [], text))
+        frames[-1].events.append(RecordedEvent("stopped", seq=None, blocks=[], text=text))
     return frames
 
 

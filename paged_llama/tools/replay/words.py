@@ -1,4 +1,4 @@
-"""Tokens as the page shows them, one to a slot."""
+"""The text of single tokens, which the page shows in their slots and calls "words"."""
 
 from paged_llama.base.terminal import printable
 from paged_llama.model.tokenizer import Tokenizer
@@ -6,7 +6,7 @@ from paged_llama.text import AnswerText
 
 
 def words_of(tokenizer: Tokenizer, tokens: list[int]) -> list[str]:
-    """Each token's text. A character that is spread over several tokens goes to the last."""
+    """Each token's text. If a character spans several tokens, the last of them gets it."""
     text = AnswerText(tokenizer.joined_bytes)
     words = []
     for token in tokens:
@@ -16,7 +16,7 @@ def words_of(tokenizer: Tokenizer, tokens: list[int]) -> list[str]:
 
 
 def quoted(word: str) -> str:
-    """A word within a sentence, with the signs that the page's slots have for invisible ones."""
+    """A token's text in quotes. Invisible text gets the same signs as in page/scripts/text.js."""
     if not word:
         return "“◇”"
     visible = word.replace("\n", "↵").strip() or "␣"

@@ -1,39 +1,35 @@
-"""The pool, live in the terminal.          Try it: python -m paged_llama watch 8 --num-blocks 40
+"""The `watch` command: answer the requests, and draw the pool in the terminal as it changes.
 
-What it teaches: a sequence's blocks lie wherever one happened to be free, only its last block has
-empty slots, and a freed block stays cached until it is taken again. With a small pool, see a
-sequence give up its blocks, wait, and come back. --delay 1 is slow enough for a class to follow.
+    python -m paged_llama watch 8 --num-blocks 40
+
+With a small pool, you can see a sequence give up its blocks, wait, and come back. --delay 1 is
+slow enough for a class to follow.
+
+screen.py decides when to draw, frame.py lays out one frame, and pool_map.py draws the blocks.
 """
 
 import argparse
 import sys
-from collections.abc import Iterator
 from functools import partial
 
-from paged_llama import paged
 from paged_llama.cli import driver, report
 from paged_llama.cli.flags import options_from
-from paged_llama.run import Run, prepare
-from paged_llama.tools.observer import Look, observe, start_observed
+from paged_llama.run import prepare
+from paged_llama.tools.observer import generate_observed
 from paged_llama.tools.watch.screen import Screen
-
-
-def generate(run: Run, look: Look) -> Iterator[paged.Work]:
-    cache = paged.KVCache(run)
-    scheduler = start_observed(run, cache)
-    return observe(run, scheduler, cache.compute, look)
 
 
 def main(args: argparse.Namespace) -> int:
     run = prepare(options_from(args))
     stream = sys.stderr if run.options.json else sys.stdout
     screen = Screen(run, stream, args.delay)
+    generate = partial(generate_observed, on_step=screen.on_step)
     try:
-        return driver.answer(run, partial(generate, look=screen.look), progress=False)
+        return driver.answer(run, generate, progress=False)
     except KeyboardInterrupt:
         screen.reset_colour()
         raise
-    except BrokenPipeError:  # the reader came for the frames, and left before the answers
+    except BrokenPipeError:  # stdout is closed, as by `watch | head`, so the answers go to stderr
         for line in report.answers(run):
             print(line, file=sys.stderr)
         raise

@@ -1,4 +1,8 @@
-"""One frame of `watch`: the pool, the queues and the latest events, as lines of text."""
+"""Lays out one frame of `watch` as lines of text, which screen.py then prints.
+
+From the top: a status line, the map of the pool (pool_map.py), its legend, the queues, a few
+sequences in detail, and the latest events.
+"""
 
 from collections.abc import Collection
 from itertools import islice
@@ -11,11 +15,13 @@ from paged_llama.base.terminal import shorten
 from paged_llama.base.units import counted
 from paged_llama.run import Run
 from paged_llama.tools.observer import Observer
-from paged_llama.tools.watch.pool_map import CACHED, FREE, SHARED, PoolMap, mark_of
+from paged_llama.tools.watch.pool_map import CACHED, FREE, SHARED, PoolMap, label_of
 
-NUM_FOLLOWED = 3  # sequences whose tables and text are shown
-TABLE_TAIL = 5  # the entries that are shown of such a table
-TEXT_TAIL = 24  # and the tokens
+# The oldest running sequences get a line each, with the ends of their block table and their text.
+NUM_SEQUENCE_LINES = 3
+TABLE_ENTRIES_SHOWN = 5
+TOKENS_SHOWN = 24
+LONG_WORD = 12  # characters
 
 
 class Frame:
@@ -24,23 +30,23 @@ class Frame:
         self.observer = observer
         self.width = width
         self.held = observer.held_blocks()
-        self.levels = "_-=#" if ascii_only else "▁▂▃▄▅▆▇"
+        self.fill_chars = "_-=#" if ascii_only else "▁▂▃▄▅▆▇"  # from an empty block to a full one
         self.dash = "-" if ascii_only else "─"
 
     def lines(self, height: int, latest_events: list[Text]) -> list[Text]:
-        """The pool gets the height that the other parts leave."""
+        """The whole frame. The map of the pool gets the height that the other parts leave."""
         scheduler = self.observer.scheduler
         below = [
             self.legend(),
             self.heading("Queues"),
             self.queue("running", scheduler.running),
             self.queue("waiting", scheduler.waiting),
-            *self.followed(),
+            *self.sequence_lines(),
             self.heading("Latest events"),
             *latest_events,
         ]
-        map_height = max(1, height - len(below) - 2)
-        pool_map = PoolMap(self.observer, self.held, self.levels)
+        map_height = max(1, height - len(below) - 2)  # the status and a heading are above it
+        pool_map = PoolMap(self.observer, self.held, self.fill_chars)
         title, map_lines = pool_map.draw(self.width, map_height)
         lines = [self.status(), self.heading(title), *map_lines, *below]
         return [self.fit(line) for line in lines[:height]]
@@ -77,42 +83,43 @@ class Frame:
             f"{SHARED} shared {shared:,}",
             f"{CACHED} cached {cached:,}",
             f"{FREE} free {len(pool.free) - cached:,}",
-            f"{self.levels} how full",
+            f"{self.fill_chars} how full",
         ]
         return Text("   ".join(parts))
 
     def queue(self, title: str, sequences: Collection[paged.Sequence]) -> Text:
         line = Text(f"{title} {len(sequences):,}:")
-        for seq in islice(sequences, self.width):  # no more could fit
-            mark = mark_of(self.observer, seq)
-            line.append(f" {mark.text}", mark.style)
+        for seq in islice(sequences, self.width):  # there may be thousands
+            label = label_of(self.observer, seq)
+            line.append(f" {label.text}", label.style)
         return line
 
-    def followed(self) -> list[Text]:
-        """Always the same number of lines, so that those below them do not jump."""
-        oldest = self.observer.scheduler.running[:NUM_FOLLOWED]
+    def sequence_lines(self) -> list[Text]:
+        """Padded with blank lines, so that the rest of the frame does not move up and down."""
+        oldest = self.observer.scheduler.running[:NUM_SEQUENCE_LINES]
         lines = [self.table_and_text(seq) for seq in oldest]
-        while len(lines) < NUM_FOLLOWED:
+        while len(lines) < NUM_SEQUENCE_LINES:
             lines.append(Text())
         return lines
 
     def table_and_text(self, seq: paged.Sequence) -> Text:
         """The end of a sequence's block table, and its newest tokens."""
-        entries = [str(block) for block in seq.block_table[-TABLE_TAIL:]]
-        if len(seq.block_table) > TABLE_TAIL:
+        entries = [str(block) for block in seq.block_table[-TABLE_ENTRIES_SHOWN:]]
+        if len(seq.block_table) > TABLE_ENTRIES_SHOWN:
             entries.insert(0, "...")
         table = f" table [{' '.join(entries)}]"
-        mark = mark_of(self.observer, seq)
-        line = Text.assemble((mark.text, mark.style), f"{table:<32} ...")
+        label = label_of(self.observer, seq)
+        line = Text.assemble((label.text, label.style), f"{table:<32} ...")
 
-        text = shorten(self.run.tokenizer.decode(seq.tokens[-TEXT_TAIL:]), 1000)
-        # Two columns are spare, as terminals disagree about the width of some emoji.
+        decoded = self.run.tokenizer.decode(seq.tokens[-TOKENS_SHOWN:])
+        text = shorten(decoded, 1000)  # to one line, with its control characters escaped
+        # Leave two columns spare, as terminals disagree about the width of some emoji.
         return line.append(end_of(text, self.width - line.cell_len - 2))
 
 
 def end_of(text: str, width: int) -> str:
-    """As much of a text's end as fits. Short words are dropped whole."""
+    """The end of `text` that fits in `width` columns. Only a long word is cut in the middle."""
     while text and cell_len(text) > width:
         first_word, space, rest = text.partition(" ")
-        text = rest if space and len(first_word) < 12 else text[1:]
+        text = rest if space and len(first_word) < LONG_WORD else text[1:]
     return text

@@ -1,4 +1,11 @@
-"""The pool as lines of text, in as much detail as the terminal has room for."""
+"""Draws the pool's blocks as lines of text, for frame.py.
+
+If there is room, each block gets a bar with its number, its holder and how full it is. Otherwise
+it gets a short cell, and if even that does not fit, neighbouring blocks share a cell.
+
+    a bar:   3 A ▇▇▇▁▁▁▁▁
+    a cell:  A▃
+"""
 
 import math
 from collections import Counter
@@ -14,36 +21,34 @@ SHARED = "*"
 CACHED = "~"
 FREE = "."
 BAR_WIDTH = 8
-# The nearest that a terminal has to Okabe and Ito's palette. Colour only repeats the letters.
+# The nearest terminal colours to Okabe and Ito's palette, which is safe for colour blindness.
 COLOURS = ("color(32)", "color(214)", "color(36)", "color(175)", "color(74)", "color(166)")
 
 
 @dataclass(frozen=True)
-class Mark:
-    """Who holds a block: a sequence's name, or one of the three signs above."""
+class Label:
+    """Who holds a block: a sequence's name, or else SHARED, CACHED or FREE."""
 
     text: str
     style: str
 
 
-def mark_of(observer: Observer, seq: paged.Sequence) -> Mark:
+def label_of(observer: Observer, seq: paged.Sequence) -> Label:
     number = observer.log.request_numbers[seq.request] + seq.sample
-    return Mark(observer.log.name(seq), COLOURS[number % len(COLOURS)])
+    return Label(observer.log.name(seq), COLOURS[number % len(COLOURS)])
 
 
-def scale(share: float, top: int) -> int:
-    """From 0 to `top`, where 0 is kept for the empty and `top` for the full."""
-    return top if share == 1 else min(math.ceil(share * top), top - 1)
+def fill_level(fraction: float, top: int) -> int:
+    """Scale a fraction to 0..top. Only an empty block gets 0, and only a full one gets `top`."""
+    return top if fraction == 1 else min(math.ceil(fraction * top), top - 1)
 
 
 class PoolMap:
-    """A bar for each block if that fits, else a cell for each, else a cell for several."""
-
-    def __init__(self, observer: Observer, held: dict[int, HeldBlock], levels: str) -> None:
+    def __init__(self, observer: Observer, held: dict[int, HeldBlock], fill_chars: str) -> None:
         self.observer = observer
         self.pool = observer.pool
         self.held = held
-        self.levels = levels  # the characters for how full a block is, from empty to full
+        self.fill_chars = fill_chars  # from an empty block to a full one
         names = [observer.log.name(seq) for seq in observer.scheduler.running]
         self.name_width = max(map(len, names), default=1)
         self.number_width = len(str(self.pool.num_blocks - 1))
@@ -64,14 +69,17 @@ class PoolMap:
         return [Text.assemble(*bars[start : start + per_line]) for start in starts]
 
     def cell_lines(self, width: int, height: int) -> tuple[list[str], list[Text]]:
-        """Remarks for the title, and the lines. They need cover only the blocks used so far."""
-        touched = max(self.pool.num_touched, 1)
-        room = width - self.number_width - 1
-        cell_width = self.name_width + 1
-        if touched <= height * (room // (cell_width + 1)):
+        """Remarks to add to the map's title, and the lines of cells.
+
+        The cells cover every block that has ever been used. Later blocks may be left out.
+        """
+        num_used = max(self.pool.high_water_mark, 1)
+        room = width - self.number_width - 1  # each line starts with a block number and a space
+        cell_width = self.name_width + 1  # a label and a fill character
+        if num_used <= height * (room // (cell_width + 1)):
             cell_width += 1  # there is room for a space between the cells
         cells_per_line = max(1, room // cell_width)
-        blocks_per_cell = math.ceil(touched / (cells_per_line * height))
+        blocks_per_cell = math.ceil(num_used / (cells_per_line * height))
         blocks_per_line = cells_per_line * blocks_per_cell
         shown = range(min(self.pool.num_blocks, blocks_per_line * height))
 
@@ -91,33 +99,34 @@ class PoolMap:
 
     def bar(self, block: int) -> Text:
         """Such as "3 A ▇▇▇▁▁▁▁▁"."""
-        mark, share = self.summarise(range(block, block + 1))
+        label, fraction = self.summarise(range(block, block + 1))
         bar = ""
-        if share is not None:
-            solid = self.levels[-1] * scale(share, BAR_WIDTH)
-            bar = solid.ljust(BAR_WIDTH, self.levels[0])
+        if fraction is not None:
+            solid = self.fill_chars[-1] * fill_level(fraction, BAR_WIDTH)
+            bar = solid.ljust(BAR_WIDTH, self.fill_chars[0])
         number = f"{block:>{self.number_width}} "
-        rest = f"{mark.text:<{self.name_width}} {bar:<{BAR_WIDTH}}  "
-        return Text.assemble((number, "dim"), (rest, mark.style))
+        rest = f"{label.text:<{self.name_width}} {bar:<{BAR_WIDTH}}  "
+        return Text.assemble((number, "dim"), (rest, label.style))
 
     def cell(self, blocks: range, width: int) -> Text:
         """Such as "A▆"."""
-        mark, share = self.summarise(blocks)
-        level = "" if share is None else self.levels[scale(share, len(self.levels) - 1)]
-        text = mark.text.rjust(self.name_width) + level
-        return Text(text.ljust(width), mark.style)
+        label, fraction = self.summarise(blocks)
+        text = label.text.rjust(self.name_width)
+        if fraction is not None:
+            text += self.fill_chars[fill_level(fraction, len(self.fill_chars) - 1)]
+        return Text(text.ljust(width), label.style)
 
-    def summarise(self, blocks: range) -> tuple[Mark, float | None]:
-        """The commonest mark among some blocks, and how full the held ones are, if any is held."""
+    def summarise(self, blocks: range) -> tuple[Label, float | None]:
+        """The blocks' commonest label, and the filled fraction of the held ones (None if none)."""
         held = [self.held[block] for block in blocks if block in self.held]
         if not held:
             any_cached = any(block in self.pool.hash_of for block in blocks)
-            return Mark(CACHED if any_cached else FREE, "dim"), None
-        [(mark, _)] = Counter(self.mark(block) for block in held).most_common(1)
+            return Label(CACHED if any_cached else FREE, "dim"), None
+        [(label, _)] = Counter(self.block_label(block) for block in held).most_common(1)
         slots = len(held) * self.pool.block_size
-        return mark, sum(block.filled for block in held) / slots
+        return label, sum(block.filled for block in held) / slots
 
-    def mark(self, block: HeldBlock) -> Mark:
+    def block_label(self, block: HeldBlock) -> Label:
         if len(block.holders) > 1:
-            return Mark(SHARED, "bold")
-        return mark_of(self.observer, block.holders[0])
+            return Label(SHARED, "bold")
+        return label_of(self.observer, block.holders[0])

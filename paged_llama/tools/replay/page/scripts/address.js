@@ -1,4 +1,5 @@
-// Address translation, spelled out for one token. Or else why no table leads to a token.
+// The line that translates one token's position to a physical block and an offset.
+// For a hole or a block that is in no table, the line says why there is no translation.
 
 const GUESS_PREFIXES = { guess: "The guess ", accepted: "Accepted ", rejected: "Rejected " };
 
@@ -33,7 +34,7 @@ function describeHole(index, logical) {
   return ["a ", hole, ". Block ", bold(block), " went back in ", frameLink(frame, index), "."];
 }
 
-/** A physical block that no table leads to, or that holds no token. */
+/** Describes a physical block that is in no table, or that holds no token. */
 function describeBlock(index, { number, filled, holders }) {
   if (filled > 0) {
     const token = describeToken(index, view.position);

@@ -1,4 +1,4 @@
-// What the buttons, clicks and keys do. Each changes the view, and shows it.
+// What the buttons, clicks and keys do. Each action changes `view` (view.js) and redraws.
 
 let playTimer = null;
 
@@ -14,7 +14,7 @@ function goToEvent(direction) {
   goTo(frame);
 }
 
-/** Follows a sequence, or with null whichever each frame is about. */
+/** Keeps showing this sequence's table. With null, each frame shows its subject (view.js). */
 function follow(index) {
   setFollowed(index);
   show();
@@ -26,7 +26,7 @@ function followNext(direction) {
   follow(sequenceOrder.at(place % sequences.length));
 }
 
-/** Explains an event above its sequence's table. With null, the list is back at its start. */
+/** Explains an event and shows its sequence's table. With null, returns to the first events. */
 function pickEvent(event) {
   pause();
   setEvent(event === null ? null : currentEvents().indexOf(event));
@@ -72,7 +72,7 @@ function pause() {
   byId("play").textContent = "Play";
 }
 
-/** A whole recording takes about half a minute, and a frame with events twice as long as others. */
+/** Paces a recording to last about half a minute. A frame with events stays twice as long. */
 function play() {
   const pace = clamp(50, 30000 / frames.length, 1200); // milliseconds
   byId("play").textContent = "Pause";

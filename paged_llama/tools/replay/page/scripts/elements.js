@@ -20,11 +20,11 @@ function glossaryLink(term, text) {
   return link;
 }
 
-/** "step 13", which leads to that frame and follows a sequence there. */
+/** A link such as "step 13". It goes to that frame and follows the sequence `index`. */
 function frameLink(frame, index) {
   const link = element("button", "link", titleOf(frame).toLowerCase());
   link.onclick = (event) => {
-    event.stopPropagation(); // or the line around it would take the click too
+    event.stopPropagation(); // the event's line has a click handler of its own
     setFollowed(index);
     pause();
     goTo(frame);
@@ -32,7 +32,7 @@ function frameLink(frame, index) {
   return link;
 }
 
-/** A sentence that leads to the step in which a preempted sequence runs again. */
+/** A sentence with a link to the step in which a preempted sequence runs again. */
 function resumptionSentence(index) {
   const frame = resumptionOf(index);
   return frame === null ? [] : [" It resumes in ", frameLink(frame, index), "."];
@@ -43,7 +43,7 @@ function resumptionSentence(index) {
 const HUES = [245, 55, 150, 335, 290, 195, 15, 250, 135, 335, 185, 60];
 const TONES = [0, 1, 2, 0, 2, 2, 2, 3, 0, 3, 0, 3];
 
-/** Gives an element a sequence's colour. Each further twelve have their hues turned a little. */
+/** Gives an element a sequence's colour. After twelve, the colours repeat with shifted hues. */
 function paint(target, index) {
   const place = index % HUES.length;
   const turn = (11 * Math.floor(index / HUES.length)) % 26;
@@ -55,7 +55,7 @@ function paint(target, index) {
 /** A sequence's name, in its colour. */
 const chip = (index) => paint(element("span", "chip", sequences[index].name), index);
 
-/** The first few of some sequences, and how many more there are. */
+/** Chips for the first five of these sequences, and then "and 7 more". */
 function chips(indices, total = indices.length) {
   const shown = indices.slice(0, 5).map(chip);
   const rest = total - shown.length;

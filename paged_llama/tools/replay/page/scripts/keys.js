@@ -1,6 +1,6 @@
-// The keyboard.
+// Keyboard shortcuts. The actions themselves are in controls.js.
 
-/** The up and down keys move through what has the focus, and otherwise through the tokens. */
+/** Moves through the events or the pool if one has the focus, and otherwise through the tokens. */
 function moveDown(direction, far) {
   if (sequences.length === 0) return;
   const focus = document.activeElement.id;
@@ -40,7 +40,7 @@ const KEY_ACTIONS = {
   "?": () => openGlossary(),
 };
 
-/** Whether the element with the focus has a use of its own for a key. */
+/** Whether the focused element handles this key itself, as a button handles Space. */
 function belongsToFocus({ key, target }) {
   if (key === " ") return target.matches("button");
   if (key === "ArrowUp" || key === "ArrowDown") return target.matches("#text, #slab, #slider");

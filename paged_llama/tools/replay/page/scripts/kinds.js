@@ -1,4 +1,4 @@
-// The kinds of event, the most important first. `note` stands beside the event's blocks.
+// The kinds of event, the most important first. `note` is the label on the event's blocks.
 
 const KINDS = {
   preempted: {
@@ -79,7 +79,7 @@ const KINDS = {
   },
 };
 
-/** A sorted copy of anything that has a kind. Equals keep their order. */
+/** A copy of some events or marks, in the order of KINDS. The sort is stable. */
 function byImportance(events) {
   const rank = ({ kind }) => Object.keys(KINDS).indexOf(kind);
   return events.toSorted((one, other) => rank(one) - rank(other));

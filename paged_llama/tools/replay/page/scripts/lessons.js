@@ -1,4 +1,5 @@
-// What the two lessons add to a recording: guessed tokens, and a window's sinks and holes.
+// For --lesson speculate: guessed tokens. For --lesson window: sink blocks, which always stay in a
+// table, and holes, which are table entries whose blocks have been given back.
 
 /** The word that is guessed at a position, or null. Guesses are a sequence's last tokens. */
 function guessAt(index, position, frame = view.frame) {
@@ -7,7 +8,7 @@ function guessAt(index, position, frame = view.frame) {
   return guesses[position - firstGuess] ?? null;
 }
 
-/** "guess" in the step that computes one, then "accepted" or "rejected" at that step's end. */
+/** "guess" while a guess is computed, "accepted" or "rejected" when that step ends, or null. */
 function guessStatusAt(index, position) {
   if (guessAt(index, position) !== null) return "guess";
   if (guessAt(index, position, view.frame - 1) === null) return null;

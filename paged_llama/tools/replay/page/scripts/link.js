@@ -1,4 +1,4 @@
-// The address bar links to the view: #step=8&seq=B&pos=5, or #step=8-end for the end of the step.
+// The URL names the current view: #step=8&seq=B&pos=5, or #step=8-end for the end of a step.
 
 // Browsers drop or refuse changes that come too fast. Safari allows the fewest: 100 in 30 seconds.
 const LINK_INTERVAL = 320; // milliseconds
@@ -45,7 +45,7 @@ function frameNamed(name) {
   return frames[0].events.length > 0 ? 0 : 1; // the first frame's only events are refusals
 }
 
-/** Sets the view to as much of the link as the recording has. */
+/** Sets the view from the URL, ignoring any part that names nothing in this recording. */
 function readLink() {
   const link = new URLSearchParams(location.hash.slice(1));
   const numberBelow = (name, limit) => {

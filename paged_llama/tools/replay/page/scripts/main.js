@@ -1,6 +1,6 @@
 // Drawing the whole page, and starting it.
 
-/** What has to be measured comes last, so that the browser lays the page out fewer times. */
+/** The parts that measure elements come last, because each measurement forces a layout. */
 function draw() {
   document.documentElement.style.colorScheme = view.theme ?? "";
   drawSlider();
@@ -56,7 +56,7 @@ function layOut() {
   draw();
 }
 
-/** Shows what the address bar asks for, and corrects it to what is shown. */
+/** Shows the view that the URL names, and rewrites the URL to match what is shown. */
 function openLink() {
   readLink();
   layOut();
@@ -79,7 +79,7 @@ function connectButtons() {
 }
 
 function connectPage() {
-  // Pausing on the click would be too late: a step after the press replaces what is being clicked.
+  // Pause on the press. By the time of the click, a new frame may have replaced the element.
   for (const id of ["events", "logical", "pool"]) byId(id).onpointerdown = pause;
   for (const id of ["logical", "pool"]) byId(id).onscroll = drawAfterScrolling;
   document.addEventListener("mousedown", (event) => {

@@ -1,11 +1,12 @@
-// The naive panel: the same running sequences in the same memory, with a whole row for each.
+// The naive panel: the same running sequences in the same memory, but without paging. That memory
+// is the slab, in which each sequence reserves a whole row of --max-seq-len slots.
 
-const SLAB_LABELS = 7; // rem of a row's width that are not counted on for words
+const SLAB_LABELS = 7; // the part of a row's width, in rem, that is not available for words
 
 const slab = planSlab();
 const slabHistory = assignSlabRows();
 
-/** Where not one full row fits, the slab gets the shortest rows that hold this run's sequences. */
+/** The slab's shape. If no full row fits, rows are cut to this run's longest sequence. */
 function planSlab() {
   const slots = numBlocks * blockSize;
   let longest = 1;
@@ -24,7 +25,7 @@ function planSlab() {
   };
 }
 
-/** A history of who has each row, or null. A sequence keeps its row for as long as it runs. */
+/** A history of each row's sequence (null if free). A sequence keeps its row while it runs. */
 function assignSlabRows() {
   const history = [];
   let rows = [];

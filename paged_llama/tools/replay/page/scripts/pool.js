@@ -1,6 +1,6 @@
 // The pool of physical blocks, with a row of words for each block if there is room.
 
-// Blocks are first taken in order, so a large pool can leave out its end, which is never used.
+// New blocks are taken in order of number. Of a large pool, we draw only those that were ever used.
 const numBlocksDrawn = numBlocks <= 256 ? numBlocks : recording.blocks.length;
 
 // Sizes in rem.
@@ -57,7 +57,7 @@ function layOutPool() {
   setRowHeight(rowHeight);
 }
 
-/** Slots to a line: halved while the words are cramped and the row is tall enough for it. */
+/** The number of slots in a line. It is halved while words are cramped and more lines fit. */
 function wrapSlots(width, rowHeight) {
   let slotsPerLine = blockSize;
   for (let lines = 2; lines * LINE_OF_WORDS <= rowHeight; lines *= 2) {
@@ -86,7 +86,7 @@ function poolRow(block, isInTable, mark) {
   const { number, writer, logical, holders, filled } = block;
   const contents = {
     ...block,
-    // A block that went back just now may still show rejected guesses.
+    // A block that was freed in this frame may still show rejected guesses.
     index: holders.length > 0 || filled > 0 || mark ? writer : null,
     start: logical * blockSize,
     freshFrom: holders.length > 0 ? firstWritten(writer) : Infinity,
@@ -124,7 +124,7 @@ function drawPoolFigures(held) {
   );
 }
 
-/** Picks out the addressed token's block, and brings it into view with those the events name. */
+/** Highlights the addressed token's block, and scrolls to it and to the events' blocks. */
 function revealInPool() {
   const { position, block } = addressedToken();
   const wanted = namedBlocks();

@@ -9,7 +9,7 @@ const HOLE = null; // in a block table, where a sliding window has given a block
 const NOT_FORKED = ["unforked", 0, 0, 0, 0, 0, []];
 const NEVER_USED = [0, 0, 0, 0, []];
 
-/** A history has an entry [frame, ...values] for each change. Finds the values in force. */
+/** A history has an entry [frame, ...values] for each change. Finds the values at `frame`. */
 function valuesAt(history, frame) {
   let low = 0;
   let high = history.length;
@@ -47,7 +47,7 @@ function queuesAt(frame = view.frame) {
   return { running, waiting, numWaiting };
 }
 
-/** Each block knows its holders and its place in their tables, so the tables are not recorded. */
+/** Tables are not recorded. This rebuilds one from each block's holders and logical index. */
 function tableOf(index, frame = view.frame) {
   const table = Array(sequenceAt(index, frame).tableLength).fill(HOLE);
   if (table.length === 0) return table;

@@ -1,4 +1,5 @@
-// Keeping what the text names on screen, in a box that is too small for all its rows.
+// Brings the rows that the page's text mentions into view, in a box too small for all its rows.
+// If those rows lie far apart, the rows between them are folded: hidden behind a marker.
 
 const MOST_WANTED_ROWS = 40; // no box has room for more
 
@@ -90,7 +91,7 @@ function showRows(box, rows, wanted, nameRows) {
   unfold(box);
   if (wanted.length === 0 || !box.checkVisibility()) return;
   const axis = getComputedStyle(box).display === "flex" ? ACROSS : DOWN;
-  const room = box[axis.room] + 0.5; // that figure is rounded
+  const room = box[axis.room] + 0.5; // clientHeight and clientWidth are rounded
   const kept = rowsThatFit(rows, wanted, axis, room);
   const { gaps, extent } = measureGaps(rows, kept, axis);
   let excess = extent - room;

@@ -1,6 +1,6 @@
 // The row of buttons that choose a sequence, and the queue of those that wait.
 
-// A fork is recorded after later requests, but stands beside its own.
+// Sorted by request, so that a fork stands beside its parent although it was recorded later.
 const sequenceOrder = range(sequences.length).sort(
   (one, other) => sequences[one].request - sequences[other].request,
 );

@@ -1,7 +1,7 @@
 // Memory drawn as slots: a strip of words, or a bar that is partly tinted.
 
 const NARROWEST_WORD = 1.9; // rem: words cannot be read in a narrower slot
-const MOST_EMPTY_SLOTS = 256; // that are drawn after a strip's last token
+const MOST_EMPTY_SLOTS = 256; // a strip draws at most this many after its last token
 
 function wordSlot(className, index, position) {
   const word = spelled(wordAt(index, position));
@@ -54,14 +54,14 @@ function clickedPosition(event, otherwise) {
   return position === undefined ? otherwise : Number(position);
 }
 
-/** Picks out the token at a position, if the row has it. */
+/** Highlights the token at a position, if the row has it. */
 function highlightToken(row, position) {
   const slot = row.querySelector(`[data-position="${position}"]`);
   slot?.classList.add("picked");
   return slot;
 }
 
-/** Sets how much of a "partial" element is tinted. One token is never too little to see. */
+/** Sets how much of a "partial" element is tinted. Even one token gets a visible width. */
 function tint(target, { filled, pending }, numSlots) {
   const width = (count) => (count > 0 ? `max(3px, ${(100 * count) / numSlots}%)` : "0px");
   target.style.setProperty("--filled", width(filled));

@@ -1,7 +1,7 @@
 // The frame in words: what was computed, the events, and what one of them means.
 
 let listedEvents = []; // the frame's events, in the order in which they are listed
-let shownEvents = []; // those of them on the page of the list that is on show
+let shownEvents = []; // a long list is cut into pages, and these are on the current page
 
 function drawStory() {
   byId("step").textContent = titleOf(view.frame);
@@ -19,7 +19,7 @@ function describeWork() {
   });
 }
 
-/** Preemptions and news of the whole run, then one sequence's events, then the rest in turn. */
+/** First preemptions and events of the whole run, then the followed sequence's, then the rest. */
 function orderEvents() {
   const events = currentEvents();
   const urgent = events.filter(({ kind, seq }) => kind === "preempted" || seq === null);
@@ -27,7 +27,7 @@ function orderEvents() {
   return [...new Set([...byImportance(urgent), ...byImportance(own), ...events])];
 }
 
-/** The event that is explained. It is never about another sequence than the table on show. */
+/** The event whose meaning is shown. It is about the table's sequence, or about the whole run. */
 function explainedEvent() {
   const fitsTable = ({ seq }) => seq === null || seq === chosenSequence();
   return pickedEvent() ?? shownEvents.find(fitsTable) ?? null;

@@ -40,7 +40,7 @@ function tableRow(index, logical, number, marks) {
   return paint(row, index);
 }
 
-/** Brings the addressed token into view, and unless the reader picked it, all else that counts. */
+/** Scrolls to the addressed token. If nothing is picked, also to the sinks and changed rows. */
 function revealInTable() {
   const box = byId("logical");
   const { position, logical } = addressedToken();

@@ -9,7 +9,7 @@ function counted(number, noun) {
   return `${formatNumber(number)} ${number === 1 ? noun : `${noun}s`}`;
 }
 
-/** Only nothing is 0%, and only everything is 100%. */
+/** A rounded percentage, which is never rounded down to 0% or up to 100%. */
 function percent(part, whole) {
   const rounded = Math.round((100 * part) / whole);
   if (rounded === 0 && part > 0) return "<1%";
@@ -23,7 +23,7 @@ function describeWaste(slots, used, noun = "held slot", state = "empty") {
   return `${formatNumber(wasted)} of ${counted(slots, noun)} ${state} (${percent(wasted, slots)})`;
 }
 
-/** A token on its own, made visible. */
+/** A token's text, with a sign in place of a newline, a lone space or no text at all. */
 function spelled(word) {
   if (word === "") return "◇";
   return word.replaceAll("\n", "↵").trim() || "␣";

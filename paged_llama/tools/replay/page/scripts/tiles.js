@@ -1,4 +1,4 @@
-// A pool that is too large for words: a tile for each block, on shelves of equal length.
+// A pool that is too large for words: a tile for each block, in rows of equal length (shelves).
 
 const SHELF_LENGTHS = [4, 5, 8, 10, 15, 20, 25, 30, 40, 50];
 

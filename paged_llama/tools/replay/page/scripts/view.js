@@ -5,12 +5,12 @@ const view = {
   followed: null, // the sequence that the reader has chosen to follow from frame to frame
   event: null, // the index of the frame's event that the reader has picked
   position: null, // the picked token. Without one, the newest token's address is spelled out.
-  block: null, // a picked physical block, if no table leads to a token in it
+  block: null, // a picked physical block that is in no table, or that holds no token
   panel: "pool", // on a phone, which shows one of "pool", "sequence" and "naive"
   theme: null, // "light" or "dark", if not the system's
 };
 
-/** For each frame, the sequence that it is about: the one with its most important event. */
+/** Each frame's subject: the sequence of its most important event, or else a running one. */
 function findSubjects() {
   const subjects = [];
   let subject = 0;
@@ -34,7 +34,7 @@ const hasPick = () => view.position !== null || view.block !== null;
 /** The sequence whose block table is on show. */
 const chosenSequence = () => pickedEvent()?.seq ?? followedOrSubject();
 
-/** The token whose address is spelled out. `block` is null for a hole, and without a table. */
+/** The token whose address is spelled out. `block` is null at a hole, or if there is no table. */
 function addressedToken() {
   const index = chosenSequence();
   const position = view.position ?? sequenceAt(index).computed - 1;
@@ -44,7 +44,7 @@ function addressedToken() {
   return { position, logical, block: view.block ?? table[logical] ?? null };
 }
 
-// ---- Changes. None of them draws anything. ----
+// ---- Changing the view. These functions do not redraw. ----
 
 function clearPicks() {
   view.event = null;
@@ -67,7 +67,7 @@ function setEvent(index) {
   view.event = index;
 }
 
-/** Picks a token of a sequence, and follows that sequence unless an event has led to it. */
+/** Picks a token of a sequence, and follows that sequence unless the picked event is about it. */
 function setToken(index, position) {
   if (pickedEvent()?.seq !== index) setFollowed(index);
   view.position = position;
