@@ -32,7 +32,7 @@ from paged_llama.run import Run  # a loaded model, a memory budget and the reque
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Divide each token's vector by its root mean square, which is taken in float32."""
+    """Divide each token's vector by its root mean square, computed in float32."""
     mean_square = x.float().square().mean(-1, keepdim=True)
     return weight * (x * torch.rsqrt(mean_square + eps)).type_as(x)
 
@@ -49,9 +49,9 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend) -> Tensor:
-    """Run T new tokens through the model. Returns logits for those at the indices `last`.
+    """Run T new tokens through the model. Returns logits for the tokens at indices `last`.
 
-    Each matrix is read once, for all T tokens. Only `attend` knows of the KV cache.
+    Each weight matrix is read once for all T tokens. Only `attend` uses the KV cache.
     """
     config = model.config
     qk_heads = config.heads + config.kv_heads
@@ -60,7 +60,7 @@ def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: 
     cos = angles.cos().to(x.dtype)
     sin = angles.sin().to(x.dtype)
     for index, layer in enumerate(model.layers):
-        # One matmul gives the queries, keys and values. RoPE turns the first two.
+        # One matmul gives the queries, keys and values. RoPE rotates queries and keys.
         qkv = layer.qkv(rms_norm(x, layer.attention_norm, config.eps))
         qkv = qkv.view(-1, qk_heads + config.kv_heads, config.head_dim)  # (T, H + G + G, D)
         qk, v = qkv.split_with_sizes([qk_heads, config.kv_heads], dim=1)
@@ -75,7 +75,7 @@ def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: 
 
 # ---- 1. The slab: where a token's key and value are kept -----------------------------
 
-# What one step computes: each row in the batch, and its new tokens. All have equally many.
+# What one step computes: row -> its new tokens. Every row has the same number of them.
 Work = dict[int, list[int]]
 
 
@@ -98,7 +98,7 @@ def torch_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, lengths: Tens
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
-    """The same on a GPU."""
+    """The same attention, computed by flash-attn on a GPU."""
     from flash_attn import flash_attn_with_kvcache
 
     out: Tensor = flash_attn_with_kvcache(
@@ -119,14 +119,14 @@ def compute(run: Run, slab: Tensor, work: Work, cached: list[int]) -> Tensor:
     last = torch.arange(count - 1, ids.numel(), count, device=device)
     # A token's slot is just its row and its position. There is no table to look in.
     slots = (rows.repeat_interleave(count).long(), positions)
-    # --attention torch or flash runs a function above. The default is a kernel that
-    # does the same: kernels/cpu/attention.py on a CPU, and flash-attn's on a GPU.
+    # --attention torch or flash runs a function above. The default is an equivalent
+    # kernel: kernels/cpu/attention.py on a CPU, and flash-attn's on a GPU.
     attention = kernels.slab_attention(
         run.attention, torch_attention, flash_attention, rows, lengths, count
     )
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Write all the new keys and values. Then each query reads its row's."""
+        """Write all the new keys and values. Then each query attends to its own row."""
         keys = slab[0, layer]
         values = slab[1, layer]
         keys[slots] = k
@@ -156,7 +156,7 @@ def decode(run: Run, slab: Tensor, requests: list[Request]) -> Iterator[list[int
     tokens = [list(request.prompt) for request in requests]  # prompt and answer, by row
     cached = [0] * len(requests)  # how many of each row's tokens are in the cache
     streams = [request.random_stream(0) for request in requests]
-    held = len(requests) * run.max_seq_len
+    held = len(requests) * run.max_seq_len  # slots reserved
     while not all(request.finished for request in requests):
         work = schedule(requests, tokens, cached)  # 1. choose the batch
         logits = compute(run, slab, work, cached)  # 2. run the model, which fills slots
@@ -168,7 +168,7 @@ def decode(run: Run, slab: Tensor, requests: list[Request]) -> Iterator[list[int
         run.stats.record(len(requests), held, empty=held - used)
 
         # 3. Choose the next token of each row, unless it is in mid-prefill.
-        ready = {}  # each such row, and its index in the logits
+        ready = {}  # row that needs a next token -> its index in the logits
         for index, row in enumerate(work):
             if cached[row] == len(tokens[row]):
                 ready[row] = index
@@ -189,5 +189,5 @@ def generate(run: Run) -> Iterator[list[int]]:
 
 
 if __name__ == "__main__":
-    # cli.main parses the flags, builds a Run, steps through generate(run), and prints.
+    # cli.main parses the flags, builds a Run, steps through `generate`, and prints.
     cli.main("naive", generate)

@@ -3,7 +3,7 @@
 To choose the next token, attention reads a key and a value for every earlier token.
 They are kept in the KV cache, one slot to a token. Nobody knows how long an answer will
 be, so llama3-naive.py reserves slots for the longest. Here the cache is a pool of small
-blocks. A sequence takes one when it has a token for it, and lists it in a block table:
+blocks. A sequence takes a block only when it needs one, and lists it in a block table:
 
     tokens, 4 to a block  | The sky is blue | because air bends the | short _ _ _ |
     logical block                  0                    1                  2
@@ -15,8 +15,8 @@ Only a table's last block has empty slots, so a sequence wastes less than one bl
 More sequences then fit in a batch, and since one reading of the weights serves the
 whole batch, throughput rises.
 
-Part 1 is the block table. Part 2 decides who runs when blocks are short. Part 3 lets
-several tables share a block.
+Part 1 is the block table. Part 2 is the scheduler, which chooses each step's batch.
+Part 3 lets several tables share a block.
 Shapes: T new tokens in a step, H query heads, G key/value heads, D head size.
 """
 
@@ -45,7 +45,7 @@ from paged_llama.stats import Stats, spared
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Divide each token's vector by its root mean square, which is taken in float32."""
+    """Divide each token's vector by its root mean square, computed in float32."""
     mean_square = x.float().square().mean(-1, keepdim=True)
     return weight * (x * torch.rsqrt(mean_square + eps)).type_as(x)
 
@@ -62,9 +62,9 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend) -> Tensor:
-    """Run T new tokens through the model. Returns logits for those at the indices `last`.
+    """Run T new tokens through the model. Returns logits for the tokens at indices `last`.
 
-    Each matrix is read once, for all T tokens. Only `attend` knows of the KV cache.
+    Each weight matrix is read once for all T tokens. Only `attend` uses the KV cache.
     """
     config = model.config
     qk_heads = config.heads + config.kv_heads
@@ -73,7 +73,7 @@ def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: 
     cos = angles.cos().to(x.dtype)
     sin = angles.sin().to(x.dtype)
     for index, layer in enumerate(model.layers):
-        # One matmul gives the queries, keys and values. RoPE turns the first two.
+        # One matmul gives the queries, keys and values. RoPE rotates queries and keys.
         qkv = layer.qkv(rms_norm(x, layer.attention_norm, config.eps))
         qkv = qkv.view(-1, qk_heads + config.kv_heads, config.head_dim)  # (T, H + G + G, D)
         qk, v = qkv.split_with_sizes([qk_heads, config.kv_heads], dim=1)
@@ -95,18 +95,18 @@ class Status(Enum):
     FINISHED = auto()
 
 
-class Sequence(show.AsSequence):  # the base class only prints it
-    """A prompt and one answer to it, so far."""
+class Sequence(show.AsSequence):  # the base class only adds __repr__
+    """A prompt, followed by the tokens generated so far for one answer."""
 
     def __init__(self, request: Request, tokens: list[int], sample: int = 0) -> None:
         self.request = request
         self.tokens = list(tokens)
         self.block_table: list[int] = []  # logical block -> physical block
-        self.num_computed = 0  # so many tokens have their keys and values in the cache
+        self.num_computed = 0  # how many tokens have their keys and values in the cache
         self.status = Status.WAITING
         self.sample = sample  # which of the request's answers this is
         self.random = request.random_stream(sample)
-        self.num_lost = 0  # for the stats: the most tokens that a preemption took from it
+        self.num_lost = 0  # for the stats: the most tokens lost in a preemption
         self.hashes: list[bytes] = []  # for the prefix cache (part 3)
 
 
@@ -120,7 +120,7 @@ class BlockPool(show.AsPool):
     def __init__(self, num_blocks: int, block_size: int) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
-        # The free list is this dict's keys, so that part 3 can remove one from the middle.
+        # The free list is this dict's keys, so that part 3 can remove any block from it.
         self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_blocks))
 
     def blocks_for(self, num_tokens: int) -> int:
@@ -142,14 +142,14 @@ class BlockPool(show.AsPool):
         seq.num_computed = 0
 
     def take(self) -> int:
-        block, _ = self.free.popitem(last=False)  # any would do, and this is the first
+        block, _ = self.free.popitem(last=False)  # the first, though any would do
         return block
 
     def give_back(self, block: int) -> None:
         self.free[block] = None
 
     def publish(self, seq: Sequence, start: int, end: int) -> None:
-        """seq.tokens[start:end] are about to be written. Only part 3 needs to know."""
+        """seq.tokens[start:end] are about to be written. Only part 3 uses this hook."""
 
 
 def translate(block_table: list[int], position: int, block_size: int) -> tuple[int, int]:
@@ -162,7 +162,7 @@ class Batch:
     """A step's work as tensors. The new tokens of all its sequences lie end to end."""
 
     def __init__(self, work: Work, block_size: int, device: torch.device) -> None:
-        # For each of the T new tokens: what it is, and the slot for its key and value.
+        # For each of the T new tokens: its id, position, and slot in the cache.
         ids = []
         positions = []
         slots = []
@@ -181,13 +181,13 @@ class Batch:
         self.q_lens = [count for _, count in work]
         self.k_lens = [seq.num_computed + count for seq, count in work]
 
-        # The same lengths as flash-attn takes them, cumulated: 6, 1 becomes 0, 6, 7.
+        # The same lengths as running totals, for flash-attn: 6, 1 becomes 0, 6, 7.
         self.cu_seqlens_q = kernels.int32([0, *accumulate(self.q_lens)], device)
         self.cu_seqlens_k = kernels.int32([0, *accumulate(self.k_lens)], device)
         self.max_q = max(self.q_lens)
         self.max_k = max(self.k_lens)
 
-        # Where each sequence's last new token is among the T. Only those need logits.
+        # The index of each sequence's last new token. Only these tokens need logits.
         self.last = self.cu_seqlens_q[1:] - 1
 
 
@@ -207,7 +207,7 @@ def torch_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> 
 
 
 def flash_attention(q: Tensor, k_pool: Tensor, v_pool: Tensor, batch: Batch) -> Tensor:
-    """The same with no copy, a block at a time. kernels/blockwise.py shows how."""
+    """The same attention, reading each block in place. kernels/blockwise.py shows how."""
     from flash_attn import flash_attn_varlen_func
 
     out: Tensor = flash_attn_varlen_func(
@@ -234,12 +234,12 @@ class KVCache:
         shape = (config.layers, *pool_shape)
         # Each is like torch.empty(shape), but stored with its axes in the kernel's order.
         self.keys, self.values = run.kernel.empty_pools(shape, run.dtype, run.device)
-        # --attention torch or flash runs a function above. The default is a kernel that
-        # does the same: kernels/cpu/attention.py on a CPU, and flash-attn's on a GPU.
+        # --attention torch or flash runs a function above. The default is an equivalent
+        # kernel: kernels/cpu/attention.py on a CPU, and flash-attn's on a GPU.
         self.attention = kernels.paged_attention(run.attention, torch_attention, flash_attention)
 
     def attend(self, batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Write all the new keys and values. Then each query reads its sequence's."""
+        """Write all the new keys and values. Then each query attends to its sequence."""
         k_pool = self.keys[layer]
         v_pool = self.values[layer]
         k_pool[batch.slots] = k
@@ -250,7 +250,7 @@ class KVCache:
         """One forward pass. Returns the logits after each sequence's last new token."""
         used = [block for seq, _ in work for block in seq.block_table]
         assert 0 <= min(used) <= max(used) < self.keys.shape[1], "no such block"
-        if batch is None:  # some lessons in extras/ bring their own
+        if batch is None:  # some lessons in extras/ pass their own Batch
             batch = Batch(work, self.run.block_size, self.keys.device)
         llama = self.run.maybe_compile(forward)  # `forward` itself, unless --compile
         attend = partial(self.attend, batch)
@@ -279,7 +279,7 @@ class Scheduler:
         self.stats = Stats()
 
     def add(self, request: Request) -> None:
-        """Queue a request, its answer capped so that alone in the pool it can finish."""
+        """Queue a request. Cap its length, so that it can finish if it runs alone."""
         request.fit_pool(self.max_blocks, self.blocks.block_size)
         if request.error:
             return
@@ -288,23 +288,23 @@ class Scheduler:
         self.waiting.append(Sequence(request, request.prompt))
 
     def schedule(self) -> Work:
-        """Give the running sequences slots and work, in order. Then start others."""
+        """Give the running sequences slots and work, in order. Then admit waiting ones."""
         work: Work = []
         budget = self.max_batch_tokens
         while budget > 0:
-            if len(work) == len(self.running):  # all have their work, so start another
+            if len(work) == len(self.running):  # every running sequence is scheduled
                 started = self.admit()
                 if not started:
                     break
-            seq = self.running[len(work)]  # the first that has no work yet
+            seq = self.running[len(work)]  # the first sequence not yet scheduled
             has_slots = self.blocks.allocate(seq)
-            if not has_slots:  # the pool has run out: preempt seq, or one behind it
+            if not has_slots:  # the pool has run out: preempt seq or a later sequence
                 self.make_room(self.running[len(work) :])
                 continue
             count = self.chunk(seq, budget)
             self.blocks.publish(seq, seq.num_computed, seq.num_computed + count)
             work.append((seq, count))
-            # Extra answers to fork (part 3) count too, or one step could make thousands.
+            # Forks (part 3) use up budget too, or one step could create thousands.
             budget -= max(count, seq.request.forks_due(seq.tokens))
         return work
 
@@ -329,7 +329,7 @@ class Scheduler:
         return True
 
     def victim(self, candidates: list[Sequence]) -> Sequence:
-        """Who gives up its blocks. Any candidate is safe, so try a rule of your own."""
+        """The sequence to preempt. Any candidate is safe, so try a rule of your own."""
         return candidates[-1]  # the one admitted last
 
     def make_room(self, candidates: list[Sequence]) -> None:
@@ -349,10 +349,10 @@ class Scheduler:
     def step(self, work: Work, logits: Tensor) -> None:
         """Take in a step's results. `logits` has a row for each sequence in `work`."""
         self.stats.count_work(work)
-        ready = {}  # each sequence that is due its next token, and its row
+        ready = {}  # sequence that needs a next token -> its row of the logits
         for row, (seq, count) in enumerate(work):
             seq.num_computed += count
-            if seq.num_computed == len(seq.tokens):  # or else it is in mid-prefill
+            if seq.num_computed == len(seq.tokens):  # False in mid-prefill
                 ready[seq] = row
         self.measure()
         order = list(self.running)
@@ -380,11 +380,11 @@ class Scheduler:
         """For the `Fragmented Memory` line: count the empty slots at each table's end."""
         block_size = self.blocks.block_size
         held = (self.blocks.num_blocks - len(self.blocks.free)) * block_size
-        empty_slots = {}  # by last block, so that a shared one counts once
+        empty_slots = {}  # by last block, so that a shared block counts once
         for seq in self.running:
             slots = len(seq.block_table) * block_size
             empty_slots[seq.block_table[-1]] = max(slots - len(seq.tokens), 0)
-        saved = spared(self.running, block_size, held)  # slots, by sharing (part 3)
+        saved = spared(self.running, block_size, held)  # slots saved by sharing (part 3)
         self.stats.record(len(self.running), held, sum(empty_slots.values()), saved)
 
     # The rest of this class belongs to part 3: several answers from one prefill.
@@ -408,7 +408,7 @@ class Scheduler:
         return child
 
     def line_up(self, order: list[Sequence]) -> None:
-        """Move this step's forks up behind their request. The others keep their `order`."""
+        """Put each new fork after its request's other sequences. The rest keep `order`."""
         place = {seq: index for index, seq in enumerate(order)}
         place_of_request = {seq.request: index for index, seq in enumerate(order)}
         running = [seq for seq in self.running if seq.status is Status.RUNNING]
@@ -416,7 +416,7 @@ class Scheduler:
             if seq not in place:
                 place[seq] = place_of_request.get(seq.request, len(order))
         self.running = sorted(running, key=lambda seq: place[seq])
-        while len(self.running) > self.max_running:  # the forks may have been too many
+        while len(self.running) > self.max_running:  # forks can exceed the limit
             self.make_room(self.running)
 
 
@@ -426,7 +426,7 @@ def decode(scheduler: Scheduler, compute: Callable[[Work], Tensor]) -> Iterator[
         work = scheduler.schedule()  # 1. choose the batch, and give its tokens slots
         assert work, "an empty step: sequences are left, but none could be scheduled"
         logits = compute(work)  # 2. run the model, which fills those slots
-        scheduler.step(work, logits)  # 3. choose next tokens, and let the finished go
+        scheduler.step(work, logits)  # 3. choose next tokens, and free finished sequences
         yield work
 
 
@@ -437,7 +437,7 @@ class BlockManager(BlockPool):
     """The pool, with reference counts, copy-on-write and a prefix cache.
 
     The prefix cache finds a full block by a hash of its tokens, so that prompts which
-    begin alike can share it. A block stays in it even when free, until it is taken.
+    begin alike can share it. A freed block stays cached until `take` reuses it.
     """
 
     def __init__(
@@ -452,13 +452,13 @@ class BlockManager(BlockPool):
         self.hash_of: dict[int, bytes] = {}  # and the reverse
 
     def allocate(self, seq: Sequence) -> bool:
-        """As in BlockPool, but reuse a cached beginning, and never write in a shared block."""
+        """As in BlockPool, but reuse a cached prefix, and never write in a shared block."""
         table = seq.block_table
-        hits = [] if table else self.cached_prefix(seq)  # when it starts or restarts
+        hits = [] if table else self.cached_prefix(seq)  # only on (re)admission
         logical = seq.num_computed // self.block_size  # where its next token goes
         must_copy = logical < len(table) and self.ref_count[table[logical]] > 1
 
-        # A hit that another table holds costs no free block. Every other entry costs one.
+        # Each new table entry takes a free block, except a hit that is already in use.
         hits_in_use = [block for block in hits if self.ref_count[block] > 0]
         needed = self.blocks_for(len(seq.tokens)) - len(table) - len(hits_in_use)
         if must_copy:
@@ -498,7 +498,7 @@ class BlockManager(BlockPool):
         return block
 
     def give_back(self, block: int) -> None:
-        """Free once the last table lets go. Cached blocks are evicted oldest first."""
+        """Free a block once no table uses it. Cached blocks are evicted oldest first."""
         self.ref_count[block] -= 1
         if self.ref_count[block] == 0:
             super().give_back(block)
@@ -506,7 +506,7 @@ class BlockManager(BlockPool):
                 self.free.move_to_end(block, last=False)
 
     def block_hash(self, seq: Sequence, logical: int) -> bytes:
-        """A full block's hash. Like its keys and values, it depends on all before it."""
+        """A full block's hash. Like the block's keys, it depends on all earlier tokens."""
         while len(seq.hashes) <= logical:
             start = len(seq.hashes) * self.block_size
             before = seq.hashes[-1] if seq.hashes else seq.request.cache_salt
@@ -515,7 +515,7 @@ class BlockManager(BlockPool):
         return seq.hashes[logical]
 
     def cached_prefix(self, seq: Sequence) -> list[int]:
-        """Blocks that hold seq's beginning. Never its last token: we need its logits."""
+        """Cached blocks for seq's prefix, short of the last token, whose logits are needed."""
         hits = []
         for logical in range((len(seq.tokens) - 1) // self.block_size):
             block = self.block_of.get(self.block_hash(seq, logical))
@@ -568,5 +568,5 @@ def generate(run: Run) -> Iterator[Work]:
 
 
 if __name__ == "__main__":
-    # cli.main parses the flags, builds a Run, steps through generate(run), and prints.
+    # cli.main parses the flags, builds a Run, steps through `generate`, and prints.
     cli.main("paged", generate)

@@ -1,4 +1,7 @@
-"""Dividing a device's memory: the weights come first, and the KV cache gets what they leave."""
+"""Dividing a device's memory: the weights come first, and the KV cache gets what they leave.
+
+`run.prepare` describes a run in a `MemoryNeeds`, and calls `cache_budget`. Sizes are in bytes.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +15,7 @@ from paged_llama.base.units import format_size
 from paged_llama.model.config import Config
 from paged_llama.request import Request
 
-CPU_KV_MEMORY = 3 * 10**9
+CPU_KV_MEMORY = 3 * 10**9  # the default budget on a CPU
 HEADROOM = 5 * 10**8  # kept free for activations and logits
 
 
@@ -23,7 +26,7 @@ def kv_bytes_per_token(config: Config, dtype: torch.dtype) -> int:
 
 @dataclass(frozen=True)
 class Footprint:
-    """How a lesson's use of memory differs from the scripts', which take these defaults."""
+    """How a decoder uses memory. The scripts use the defaults; some lessons in extras/ do not."""
 
     kv_bytes_per_token: Callable[[Config, torch.dtype], int] = kv_bytes_per_token
     sequences_per_sample: int = 1  # beam search keeps several
@@ -31,37 +34,42 @@ class Footprint:
     workers_on_device: int = 1
 
     def bytes_per_token(self, config: Config, dtype: torch.dtype) -> int:
-        """What a token takes in this process's cache."""
+        """The size of one token's keys and values in this worker's cache."""
         return self.kv_bytes_per_token(self.shard(config), dtype)
 
 
 @dataclass(frozen=True)
 class MemoryNeeds:
-    """What a run wants of a device. Weights and cache are those of one worker."""
+    """The memory that a run needs on a device. The weights and the cache are sized per worker."""
 
     device: torch.device
     weight_bytes: int
     activation_bytes: int
     kv_bytes_asked: int | None  # from --kv-memory or --num-blocks
-    workers: int = 1
-    gpu_memory_utilization: float | None = None
+    workers: int = 1  # tensor-parallel processes that share the device
+    gpu_memory_utilization: float | None = None  # the fraction of a GPU that the run may use
     could_quantize: bool = False  # whether --quantization would shrink the weights
 
 
 def activation_bytes(
     config: Config, device: torch.device, dtype: torch.dtype, step_tokens: int
 ) -> int:
-    """The memory to keep free for a step. A GPU cannot swap, so it needs a margin too."""
+    """The memory to keep free for a step. A GPU cannot swap, so its margin grows with the step."""
     if device.type == "cpu":
         return HEADROOM
-    in_a_layer = (4 * config.hidden + 4 * config.dim) * torch.float32.itemsize
-    logits = config.vocab * dtype.itemsize
+    # An estimate for one token: four tensors of the MLP's width (gate, up, the activated gate and
+    # their product) and four of the model's width, in float32.
+    layer_bytes = (4 * config.hidden + 4 * config.dim) * torch.float32.itemsize
+    logits_bytes = config.vocab * dtype.itemsize
     # A layer's activations are freed before the logits are computed, so only the larger counts.
-    return HEADROOM + step_tokens * max(in_a_layer, logits)
+    return HEADROOM + step_tokens * max(layer_bytes, logits_bytes)
 
 
 def slots_needed(requests: list[Request], block_size: int) -> int:
-    """The most slots that these requests can ever hold, if all run at once to their limits."""
+    """An upper bound on the slots in use, if all the requests run at once to `max_tokens`.
+
+    Each sequence gets `block_size` more, which covers the empty end of its last block.
+    """
     return sum(
         (len(request.prompt) + request.max_tokens + block_size) * request.samples
         for request in requests
@@ -80,11 +88,11 @@ def check_fits(flag: str, size: int, device: torch.device) -> None:
 
 def check_model_fits(needs: MemoryNeeds) -> None:
     """Raise OutOfMemory unless the device has room for the weights and some cache."""
-    left_for_cache(needs)
+    left_for_cache(needs)  # called only for its check
 
 
 def left_for_cache(needs: MemoryNeeds) -> int:
-    """What the weights and activations leave each worker. Raises if the model cannot run."""
+    """The bytes left for each worker's cache. Raises OutOfMemory if the model cannot run."""
     free, total = devices.memory(needs.device)
     on_gpu = needs.device.type == "cuda"
     if on_gpu and needs.gpu_memory_utilization:
@@ -114,7 +122,7 @@ def _does_not_fit(needs: MemoryNeeds, free: int) -> OutOfMemory:
 
 
 def cache_budget(needs: MemoryNeeds, most_written: int | None) -> int:
-    """The KV cache's size in bytes. `most_written` is what the requests can fill, if known."""
+    """The KV cache's size. `most_written` is the most that the requests can fill, if known."""
     left = left_for_cache(needs)
     if needs.kv_bytes_asked:
         return needs.kv_bytes_asked

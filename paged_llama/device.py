@@ -1,4 +1,4 @@
-"""What this machine has: a device, a number format that suits it, and memory."""
+"""Resolves --device and --dtype for `run.prepare`, and measures free memory for budget.py."""
 
 import re
 import sys
@@ -15,7 +15,10 @@ CONTAINER_MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def pick_device(name: str, offset: int = 0) -> torch.device:
-    """Resolve --device. A worker gives its `offset` from the GPU named, and touches no other."""
+    """Resolve --device, and make the chosen GPU the current one.
+
+    A tensor-parallel worker passes an `offset`: with cuda:2 and offset 1, it uses only GPU 3.
+    """
     if name == "auto":
         name = _best_device()
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
@@ -31,9 +34,9 @@ def pick_device(name: str, offset: int = 0) -> torch.device:
 
 
 def _best_device() -> str:
-    """The GPU if there is one that works. If there is one that does not, say why."""
+    """Return "cuda" if the first GPU works, else "cpu". A note explains an unusable GPU."""
     gpus, driver_problem = _count_gpus()
-    problem = _missing_code(0) if gpus else driver_problem
+    problem = _architecture_problem(0) if gpus else driver_problem
     if problem:
         note(f"using the CPU, as {problem}")
     return "cuda" if gpus and not problem else "cpu"
@@ -43,13 +46,13 @@ def _gpu_problem(index: int) -> str | None:
     """Why this GPU cannot be used, or None if it can."""
     gpus, driver_problem = _count_gpus()
     if index < gpus:
-        return _missing_code(index)
+        return _architecture_problem(index)
     found = f"only {gpus} CUDA GPU(s)" if gpus else "no CUDA GPU"
     return driver_problem or f"torch {torch.__version__} finds {found}"
 
 
 def _count_gpus() -> tuple[int, str | None]:
-    """How many GPUs torch finds. If it finds none, a warning of its own may tell why."""
+    """The number of GPUs that torch finds and, if it finds none, the reason that it warned of."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -64,11 +67,14 @@ def _count_gpus() -> tuple[int, str | None]:
     return 0, problem
 
 
-def _missing_code(index: int) -> str | None:
-    """torch calls a GPU available even if it was not built for it. The first kernel would fail."""
+def _architecture_problem(index: int) -> str | None:
+    """Why this build of torch has no kernels for this GPU, or None if it has them.
+
+    torch reports such a GPU as available, and fails only when the first kernel is launched.
+    """
     if not torch.version.cuda:  # a build for AMD's GPUs names its targets in another way
         return None
-    targets = torch.cuda.get_arch_list()
+    targets = torch.cuda.get_arch_list()  # such as ["sm_80", "compute_90"]; 80 is version 8.0
     built_for = re.findall(r"(sm|compute)_(\d+)", " ".join(targets))
     if not built_for:
         return None
@@ -97,10 +103,10 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def memory(device: torch.device) -> tuple[int, int]:
-    """Bytes that this process could take now, and bytes in all."""
+    """The bytes that this process could allocate now, and the device's total bytes."""
     if device.type == "cuda":
-        # torch keeps freed memory for reuse. Only what it can hand back counts as free: the rest
-        # lies in gaps between live tensors, where a large cache would not fit.
+        # torch caches freed memory. Only the part that it can return to the driver counts as free.
+        # The rest lies in gaps between live tensors, where a large KV cache would not fit.
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)
 

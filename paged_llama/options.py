@@ -1,6 +1,6 @@
-"""What the scripts' flags set: each option's default and valid range.
+"""`Options`: the settings of a run, with each one's default and valid range.
 
-cli/flags.py turns a command line into these. Nothing here imports torch, so --help is quick.
+cli/flags.py builds them from a command line. Nothing here imports torch, so --help is quick.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,8 @@ QUANTIZATIONS = ("int8",)
 
 
 def default_model() -> str:
-    """Llama 3 8B if its weights are in the current folder. A failed download leaves none."""
+    """Llama 3 8B if its weights are in the current folder, and otherwise the small model."""
+    # Look for the weight files, because a failed download leaves the folder without them.
     folder = Path(LOCAL_MODEL)
     has_weights = any(folder.rglob("*.safetensors")) or any(folder.rglob("*.pth"))
     return f"./{LOCAL_MODEL}" if has_weights else SMALL_MODEL
@@ -40,12 +41,12 @@ def check_count(count: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """docs/reference.md describes each. None means that the model or the machine decides."""
+    """docs/reference.md describes each option. None means that the model or the machine decides."""
 
     # The requests.
-    count: int | None = None
-    prompts: str | None = None  # a file
-    prompt_field: str | None = None
+    count: int | None = None  # N on the command line: the number of requests
+    prompts: str | None = None  # the path of a prompts file
+    prompt_field: str | None = None  # the key or column of that file that holds the prompt
     prompt: Sequence[str] = ()  # the texts themselves, in place of a file
     max_new_tokens: int = 256
     ignore_eos: bool = False
@@ -78,7 +79,7 @@ class Options:
 
     # The printout.
     json: bool = False
-    show: int | None = None
+    show: int | None = None  # how many requests' answers to print; None prints all
 
     def __post_init__(self) -> None:
         self._check_sampling()

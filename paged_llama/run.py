@@ -1,4 +1,8 @@
-"""From the options to a `Run`: everything that a script needs to answer its requests."""
+"""`prepare` turns `Options` into a `Run`: everything that a script needs to answer its requests.
+
+cli/scripts.py calls `prepare`, and passes the Run to the script's `generate`. The memory arithmetic
+is in budget.py, and the choice of device is in device.py.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -27,7 +31,7 @@ from paged_llama.show import AsPool
 from paged_llama.stats import Stats
 
 DEFAULT_MAX_SEQ_LEN = 8192
-SCRIPTS_FOOTPRINT = Footprint()
+DEFAULT_FOOTPRINT = Footprint()
 
 
 @dataclass(kw_only=True)
@@ -55,10 +59,10 @@ class Run:
     max_seq_len: int
     paged: bool  # False for a decoder with no blocks, such as the naive script
     block_size: int
-    max_blocks: int = limits.MAX_BLOCKS  # the pool is no larger, whatever the budget
+    max_blocks: int = limits.MAX_BLOCKS  # a cap on the pool, even if the budget would hold more
 
-    # What the report reads. The naive script fills in these stats. The paged script's `start`
-    # replaces them with its scheduler's, and adds its pool.
+    # For cli/report.py. The naive script fills in `stats`. The paged script's `start` replaces
+    # `stats` with its scheduler's, and sets `blocks` to its pool.
     stats: Stats = field(default_factory=Stats)
     blocks: AsPool | None = None
     extra_config: dict[str, int] = field(default_factory=dict)  # a lesson's fields in the JSON
@@ -80,9 +84,9 @@ class Run:
         """`forward` itself, unless --compile asks for torch.compile's version of it."""
         if not self.options.compile:
             return forward
-        batches = len(self.requests) > 1 or self.options.samples > 1
+        is_batched = len(self.requests) > 1 or self.options.samples > 1
         with self.stats.untimed():
-            return self.loader.compiled(forward, batches)
+            return self.loader.compiled(forward, is_batched)
 
     def again(self) -> "Run":
         """The same model and requests with nothing answered yet, for another decoder to try."""
@@ -97,7 +101,7 @@ class Run:
         return self.tokenizer.continuation(output.token_ids)
 
     def no_room_for(self, rows: int) -> OutOfMemory:
-        """Why the naive script's slab cannot have so many rows."""
+        """The error for a naive script's slab of `rows` rows that exceeds the budget."""
         row_bytes = self.max_seq_len * self.kv_bytes_per_token
         rows_that_fit = self.kv_memory // row_bytes
         advice = "" if rows_that_fit else " Try a smaller --max-seq-len."
@@ -114,14 +118,15 @@ def prepare(
     *,
     paged: bool = True,
     with_prompts: bool = True,
-    footprint: Footprint = SCRIPTS_FOOTPRINT,
+    footprint: Footprint = DEFAULT_FOOTPRINT,
     build: Callable[..., Model] | None = None,
 ) -> Run:
     """Build the run that the options ask for. Quick checks come first, and the download last.
 
-    The paged script takes the defaults of the keywords. The naive one passes `paged=False`, and the
-    server `with_prompts=False`. Only lessons in extras/ pass a `footprint`, or a `build` in place
-    of `build_model`.
+    `paged` is False for the naive script, which has no blocks.
+    `with_prompts` is False for the server and the Python API, whose requests arrive later.
+    `footprint` and `build` are for the lessons in extras/: `footprint` changes the memory
+    arithmetic, and `build` replaces `build_model`.
     """
     # 1. The device, and the prompts.
     device = pick_device(options.device)
@@ -130,7 +135,7 @@ def prepare(
     budget.check_fits("--kv-memory", options.kv_memory or 0, device)
     prompts = _read_prompts(options) if with_prompts else []
 
-    # 2. The model's small files, which turn the prompts into requests.
+    # 2. The model's config and tokenizer, which turn the prompts into requests.
     folder = hub.find_model(options.model)
     config = read_config(folder)
     tokenizer = load_tokenizer(folder)
@@ -146,7 +151,8 @@ def prepare(
     budget.check_model_fits(_memory_needs(options, config, device, dtype, block_size, footprint))
     checkpoint, config = _fetch_checkpoint(options.model, config)
 
-    # 5. The KV cache's budget. `Run.num_blocks` divides it into blocks.
+    # 5. The KV cache's budget. `Run.num_blocks` divides it into blocks. The needs are computed
+    # again because the checkpoint may have corrected the config, and with it the weights' size.
     needs = _memory_needs(options, config, device, dtype, block_size, footprint)
     token_bytes = footprint.bytes_per_token(config, dtype)
     slots = budget.slots_needed(requests, block_size) * footprint.sequences_per_sample
@@ -180,7 +186,7 @@ def prepare(
 
 
 def _read_prompts(options: Options) -> list[Prompt]:
-    """Up to N prompts, from --prompt, from --prompts, or else from the shipped file."""
+    """Up to `num_requests` prompts, from --prompts, from --prompt, or from the shipped file."""
     count = options.num_requests
     if options.prompts is not None:
         return read_prompts(options.prompts, count, options.prompt_field)

@@ -1,10 +1,10 @@
-"""How the paged script's sequences and pools print at a Python prompt."""
+"""The `__repr__` of llama3-paged.py's `Sequence` and `BlockPool`, kept out of the script."""
 
 from collections.abc import Collection, Iterable
 from enum import Enum
 from itertools import islice
 
-MOST_SHOWN = 16  # items of a list
+MAX_ITEMS = 16  # a longer list is cut off with "..."
 
 
 class AsSequence:
@@ -43,12 +43,13 @@ class AsPool:
 
 
 def _first_few(items: Iterable[object]) -> str:
-    shown = [str(item) for item in islice(items, MOST_SHOWN + 1)]
-    if len(shown) > MOST_SHOWN:
+    shown = [str(item) for item in islice(items, MAX_ITEMS + 1)]
+    if len(shown) > MAX_ITEMS:
         shown[-1] = "..."
     return ", ".join(shown)
 
 
-# The files in version 1 of a lab folder assign these to their classes' __repr__.
+# A lab folder holds a student's copy of the script. Copies made by version 1 of the lab assign
+# these two functions to their classes' __repr__, and do not inherit from the classes above.
 sequence = AsSequence.__repr__
 pool = AsPool.__repr__

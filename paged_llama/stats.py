@@ -1,4 +1,4 @@
-"""The figures of a run, gathered one step at a time.
+"""A run's statistics. The scripts record them at each step, and cli/report.py prints them.
 
 Memory is counted in slots. A slot holds one token's keys and values, in every layer.
 """
@@ -14,11 +14,11 @@ import numpy as np
 
 from paged_llama.request import Request
 
-HOLE = -1  # in a block table, where a sliding window has given a block back
+HOLE = -1  # a block table entry whose block the sliding window (extras/window.py) has freed
 
 
 class SequenceState(Protocol):
-    """What is read here of the paged script's `Sequence`."""
+    """The fields of the paged script's `Sequence` that the statistics use."""
 
     request: Request
     block_table: list[int]
@@ -27,7 +27,7 @@ class SequenceState(Protocol):
 
 
 def spared(seqs: Iterable[SequenceState], block_size: int, held: int) -> int:
-    """The slots that sharing saves: those that the tables point to, less the `held` that exist."""
+    """The slots that sharing saves: the slots in all tables, minus the `held` physical slots."""
     entries = sum(len(seq.block_table) - seq.block_table.count(HOLE) for seq in seqs)
     return entries * block_size - held
 
@@ -38,14 +38,14 @@ class Stats:
     seconds: float = 0.0  # spent generating, which leaves out loading and compiling
     preemptions: int = 0
     computed: int = 0  # tokens that went through the model
-    recomputed: int = 0  # those of them that were computed before, and lost in a preemption
+    recomputed: int = 0  # the part of `computed` that repeats work lost in a preemption
 
-    # In the latest step: sequences, slots set aside, and those of the slots that no token needs.
-    running: int = 0
-    held: int = 0
-    empty: int = 0
+    # In the latest step.
+    running: int = 0  # sequences
+    held: int = 0  # allocated slots
+    empty: int = 0  # allocated slots that no token needs
 
-    # The most in any step.
+    # The maximum over the steps.
     peak_running: int = 0
     peak_held: int = 0
 
@@ -54,7 +54,7 @@ class Stats:
     total_empty: int = 0
     total_saved: int = 0
 
-    # What a lesson adds: fields for the JSON's "stats", and lines for the summary.
+    # Added by the lessons in extras/: fields for the JSON's "stats", and lines for the summary.
     extra: dict[str, Any] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
@@ -71,17 +71,20 @@ class Stats:
         self.total_saved += saved
 
     def count(self, tokens: int, lost: int) -> None:
-        """A sequence computes some tokens, of which the first `lost` were in the cache before."""
+        """Count a sequence's computed tokens, of which the first `lost` are recomputed."""
         self.computed += tokens
         self.recomputed += min(tokens, max(lost, 0))
 
     def count_work(self, work: Iterable[tuple[SequenceState, int]]) -> None:
-        """Call before the sequences' `num_computed` moves on."""
+        """Count a step's tokens. Call this before the sequences' `num_computed` is increased."""
         for seq, tokens in work:
             self.count(tokens, lost=seq.num_lost - seq.num_computed)
 
     def count_start(self, seq: SequenceState) -> None:
-        """Only a first admission counts. After a preemption, a sequence finds its own blocks."""
+        """Record a request's prefix cache hits when it is first admitted.
+
+        Hits after a preemption do not count, as those blocks are mostly the sequence's own.
+        """
         if seq.request.cached_tokens is None:
             seq.request.cached_tokens = seq.num_computed
 
@@ -92,7 +95,10 @@ class Stats:
 
     @contextmanager
     def untimed(self) -> Iterator[None]:
-        """For a part of a step that is not generating. The driver adds the whole step's time."""
+        """Leave a part of a step, such as compiling, out of `seconds`.
+
+        cli/driver.py adds the whole step's time, so this part's time is subtracted here.
+        """
         began = time.perf_counter()
         try:
             yield
@@ -122,15 +128,15 @@ def percentile(values: list[float], percent: int) -> float:
 def latency_figures(
     arrived: list[float], first_token: list[float], last_token: list[float], tokens: list[int]
 ) -> dict[str, float]:
-    """The PagedAttention paper's measures. Each list has an entry for each request.
+    """Latency metrics, in seconds. The arguments hold each request's three times and output length.
 
-    Normalized latency is a request's whole time over its output tokens, averaged over the
-    requests. TTFT is the time to its first token.
+    Normalized latency, from the PagedAttention paper, is the mean over the requests of total time
+    divided by output tokens. TTFT is the time from a request's arrival to its first token.
     """
     seconds_per_token = np.subtract(last_token, arrived) / tokens
-    waits = np.subtract(first_token, arrived).tolist()
+    ttfts = np.subtract(first_token, arrived).tolist()
     return {
         "normalized_latency": fmean(seconds_per_token) if tokens else 0.0,
-        "ttft_p50": percentile(waits, 50),
-        "ttft_p99": percentile(waits, 99),
+        "ttft_p50": percentile(ttfts, 50),
+        "ttft_p99": percentile(ttfts, 99),
     }

@@ -18,6 +18,6 @@ class OutOfMemory(MemoryError):
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote in a message."""
+    """The first line of a library's exception, short enough to quote in a message."""
     message = str(error).strip() or type(error).__name__
     return message.splitlines()[0][:300]

@@ -1,5 +1,6 @@
-"""Bounds far above real use, so that a mistyped number is refused before it fills the memory.
+"""Limits on the size of users' input, and the checks that validate a setting.
 
+The limits are far above real use. They refuse a mistyped number before it fills the memory.
 Each check takes the setting's name as the user spelled it, such as `top_p` or `--top-p`, and
 raises BadInput.
 """
@@ -14,15 +15,16 @@ MAX_SAMPLES = 1_024  # answers, or beams, for one request
 MAX_BLOCKS = 2**21
 MAX_BLOCK_SIZE = 2**17
 MAX_PROMPT_CHARS = 1_000_000
-MAX_RECORD_BYTES = 16_000_000
-MAX_RECORD_ITEMS = 500_000  # parsed JSON can take twenty times the memory of its text
-MAX_NESTING = 64
+MAX_RECORD_BYTES = 16_000_000  # in one record of a prompts file
+MAX_RECORD_ITEMS = 500_000  # JSON keys and values; parsed, they can take 20 times their text
+MAX_NESTING = 64  # levels of JSON arrays and objects
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1_000
 MAX_LOGPROBS = 20
 
 
 def refusal(name: str, wanted: str, value: object) -> BadInput:
+    """The error for a bad setting. Its `field` is the Python name: "top_p" for --top-p."""
     field = name.removeprefix("--").replace("-", "_")
     return BadInput(f"{name} must be {wanted}, not {value!r:.80}", field=field)
 

@@ -15,7 +15,7 @@ _UNPRINTABLE = re.compile(
 
 
 def printable(text: str) -> str:
-    """Spell out, as \\x1b for example, the characters that a terminal would obey."""
+    """Replace control characters with escapes such as \\x1b, so that a terminal ignores them."""
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -30,7 +30,7 @@ def shorten(text: str, width: int) -> str:
 
 def tell(line: str) -> None:
     """Write to standard error, which leaves standard output to the results."""
-    if sys.stderr is None:  # it is closed, and `print` would write to standard output instead
+    if sys.stderr is None:  # the stream is closed, and `print` would use standard output
         return
     with suppress(OSError):  # a message that cannot be delivered must not end the run
         print(printable(line), file=sys.stderr, flush=True)
@@ -41,4 +41,4 @@ def note(text: str) -> None:
     tell(f"note: {text}")
 
 
-note_once = cache(note)
+note_once = cache(note)  # prints each distinct text only once in a process

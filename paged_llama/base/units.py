@@ -1,4 +1,4 @@
-"""Sizes and counts, as people type and read them."""
+"""Parsing and formatting byte sizes and counts, for flags and messages."""
 
 import re
 from fractions import Fraction

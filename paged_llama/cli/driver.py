@@ -1,11 +1,12 @@
-"""Running a script's loop to its end, and printing what came of it.
+"""Runs a script's decoding loop to its end, and prints the results.
 
-Each function here wraps the next, and the tools enter at whichever level they need:
+Each function below wraps the next. The scripts call `answer`, and the tools call whichever level
+they need:
 
-    answer          the header, the loop, the printout, and the exit status
-    drive           only the loop
-    with_progress   its steps, under a progress bar
-    timed_steps     its steps, on the clock
+    answer          prints the header, runs the loop, prints the results, returns the exit status
+    drive           runs the loop, and prints no results
+    with_progress   yields the loop's steps, and draws a progress bar
+    timed_steps     yields the loop's steps, and times them
 """
 
 import time
@@ -33,7 +34,7 @@ def answer(run: Run, generate: Generate, progress: bool = True) -> int:
         print(report.header(run), flush=True)
     try:
         drive(run, generate, progress)
-    except BrokenPipeError:  # nobody is reading any more
+    except BrokenPipeError:  # standard output is closed, so no results can be printed
         raise
     except BaseException as failure:  # Ctrl-C, no memory, or a mistake in an edited script
         _mark_unfinished(run, failure)
@@ -48,8 +49,8 @@ def answer(run: Run, generate: Generate, progress: bool = True) -> int:
 def _mark_unfinished(run: Run, failure: BaseException) -> None:
     """Record why requests have no answer.
 
-    In the JSON, every unfinished request gets the cause. The printout would be flooded, so there
-    only a request that has some of its samples gets it.
+    With --json, every unfinished request gets the cause as its error. That would flood the text
+    printout, so without --json only requests with at least one finished sample get the cause.
     """
     cause = "interrupted" if isinstance(failure, KeyboardInterrupt) else first_line(failure)
     for request in run.requests:
@@ -74,10 +75,10 @@ def with_progress(run: Run, generate: Generate, name: str = "") -> Iterator[obje
         desc=f"{name} " if name else "",
         total=len(run.requests),
         bar_format=layout,
-        delay=1,
-        miniters=0,
+        delay=1,  # seconds
+        miniters=0,  # redraw even if no further request has finished
         leave=False,
-        disable=None,
+        disable=None,  # None disables the bar unless standard error is a terminal
     ) as bar:
         for step in timed_steps(run, generate):
             if not bar.disable and time.monotonic() - last_drawn > PROGRESS_INTERVAL:
@@ -90,14 +91,15 @@ def with_progress(run: Run, generate: Generate, name: str = "") -> Iterator[obje
 
 
 def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
-    """The steps of generate(run). Their time, and not the caller's, goes into run.stats.seconds."""
+    """Yield the steps of generate(run), and add the time spent inside them to run.stats.seconds."""
     try:
         signals.raise_keyboard_interrupts()  # so that `answer` can print what has finished
-        # The cache is allocated first, so that one too large is refused without a wait.
+        # `generate` allocates the cache. It comes before the slow loading of the weights, so that
+        # a cache that is too large is refused at once.
         steps = iter(generate(run))
         _load_weights(run)
         while True:
-            signals.raise_keyboard_interrupts()  # in case a library has swallowed one
+            signals.raise_keyboard_interrupts()  # in case a library has swallowed a Ctrl-C
             began = time.perf_counter()
             try:
                 with kernels.stepping():
@@ -114,6 +116,6 @@ def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
 def _load_weights(run: Run) -> None:
     run.loader.load()
     if run.device.type == "cuda":
-        from paged_llama.paged import forward  # which is the same in both scripts
+        from paged_llama.paged import forward  # both scripts have the same `forward`
 
         run.loader.warm_up(forward)  # CUDA's first calls are slow, and must not be timed

@@ -16,13 +16,13 @@ from paged_llama.cli import signals
 
 FAILED = 1
 BAD_INPUT = 2
-READER_LEFT = 141  # what a shell reports for any program whose pipe was closed
+BROKEN_PIPE = 141  # 128 + SIGPIPE, as a shell reports for any program whose pipe was closed
 
 
 @contextmanager
 def guard() -> Iterator[None]:
-    """Run a whole command inside this context."""
-    # Before torch raises "out of memory" on a GPU, it logs warnings that would bury our line.
+    """Wrap a whole command: handle signals, and turn expected failures into exit statuses."""
+    # Before torch raises "out of memory" on a GPU, it logs warnings that would hide our message.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     _prepare_streams()
     with signals.handled():
@@ -36,7 +36,7 @@ def guard() -> Iterator[None]:
         except KeyboardInterrupt:
             _fail("interrupted", signals.status())
         except BrokenPipeError:  # as in `... | head`, which needs no message
-            sys.exit(READER_LEFT)
+            sys.exit(BROKEN_PIPE)
         except OSError as error:
             _fail(f"error: {first_line(error)}", FAILED)
         finally:
@@ -58,7 +58,7 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _prepare_streams() -> None:
-    """Python sets a stream to None if the shell has closed it."""
+    """Make both output streams safe to write to. A stream that the shell has closed is None."""
     if sys.stderr is None:  # progress bars need somewhere to write
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     if sys.stdout is None:
@@ -68,7 +68,10 @@ def _prepare_streams() -> None:
 
 
 def _silence_broken_streams() -> None:
-    """Python flushes once more as it exits, and would report the same failure a second time."""
+    """Redirect each stream that cannot be written to the null device.
+
+    Python flushes both streams again as it exits, and would report the same failure a second time.
+    """
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

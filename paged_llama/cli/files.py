@@ -1,4 +1,4 @@
-"""Output files: checked before the run, and written without ever destroying another file."""
+"""Output files, such as plots: checking their paths before a run, and writing them atomically."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ def check_output(flag: str, path: str | None, inputs: list[str | None]) -> None:
 
 
 def _is_same_file(output: str, source: str) -> bool:
-    """True under any name or link, and also if the shell has opened it as standard input."""
+    """Whether two paths name one file, even through links. A `source` of "-" is standard input."""
     try:
         source_stat = os.stat(STANDARD_INPUT if source == "-" else source)
         return os.path.samestat(os.stat(output), source_stat)
@@ -39,16 +39,17 @@ def _is_same_file(output: str, source: str) -> bool:
 
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
-    """Yields a temporary path to write to. That file replaces `path` only once it is whole."""
+    """Yield a temporary path to write to, and rename it to `path` if the block succeeds."""
     target = Path(os.path.realpath(path))
-    # A pipe or a device cannot be replaced, and nor can a file in a read-only folder.
+    # A pipe, a device or a file in a read-only folder cannot be replaced: write it in place.
     replaceable = target.is_file() and os.access(target.parent, os.W_OK)
     try:
         with signals.deferred():
             if os.path.exists(path) and not replaceable:
                 yield Path(path)
                 return
-            # The temporary file keeps the name's ending, from which matplotlib takes the format.
+            # Keep the extension, from which matplotlib takes the format. Keep only the name's last
+            # 100 characters, so that the added prefix cannot make the name too long.
             temporary = target.with_name(f".{os.getpid()}.{Path(path).name[-100:]}")
             try:
                 yield temporary

@@ -1,6 +1,6 @@
 """The flags that several commands share, in the groups that --help shows.
 
-Each flag sets the field of `Options` with its name. A flag that is not given is None, and the
+Each flag sets the `Options` field of the same name. A flag that is not given is None, and the
 field then keeps its default. `Options` checks the ranges.
 """
 
@@ -14,12 +14,14 @@ from paged_llama.options import DTYPES, KERNELS, LOCAL_MODEL, QUANTIZATIONS, SMA
 
 
 class Parser(ArgumentParser):
+    """Reports a bad flag as a one-line BadInput, where argparse would print the whole usage."""
+
     def error(self, message: str) -> NoReturn:
-        raise BadInput(message)  # one line, where argparse would print the whole usage
+        raise BadInput(message)
 
 
 def options_from(args: Namespace, **defaults: Any) -> Options:
-    """The options that a command line gives. A command may have `defaults` of its own."""
+    """Build `Options` from parsed flags. `defaults` apply to flags that are not given."""
     settings = dict(defaults)
     for field in fields(Options):
         value = getattr(args, field.name, None)

@@ -8,17 +8,17 @@ from rich.text import Text
 from paged_llama.base.terminal import tell
 from paged_llama.cli import signals
 
-# A table with one rule, of hyphens, under its heading.
+# rich describes a table's borders in eight lines. Only the third, under the heading, is drawn here.
 _RULED_HEADING = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
 _NEVER_WRAP = 10_000  # columns
 
 
 def deliver(text: str) -> None:
-    """Print results whole. If the disk is full, they go to standard error instead."""
+    """Print results before acting on any Ctrl-C. If the disk is full, use standard error."""
     with signals.deferred():
         try:
             print(text, flush=True)
-        except BrokenPipeError:  # the reader has seen enough
+        except BrokenPipeError:  # as in `... | head`, where the rest is not wanted
             raise
         except OSError as error:
             tell(text)
@@ -26,7 +26,7 @@ def deliver(text: str) -> None:
 
 
 def table(rows: list[list[str]]) -> str:
-    """Plain text. The first row is the heading, and the first column names the rows."""
+    """Format a plain-text table. The first row is the heading; the first column labels the rows."""
     heading, *body = rows
     layout = Table(box=_RULED_HEADING, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for column, title in enumerate(heading):

@@ -19,6 +19,7 @@ JSON = dict[str, Any]
 
 
 def show(run: Run) -> None:
+    """Print the results, as JSON with --json and otherwise as text."""
     with signals.deferred():
         if run.options.json:
             deliver(json.dumps(as_json(run)))
@@ -30,14 +31,14 @@ def show(run: Run) -> None:
 
 
 def header(run: Run) -> str:
-    """One line, printed before the run: the model, what runs it, and the cache."""
-    numbers = _dtype_name(run)
+    """One line, printed before the run: the model, device, dtype, kernel and cache size."""
+    precision = _dtype_name(run)
     if run.options.quantization:
-        numbers += f", {run.options.quantization} weights"
+        precision += f", {run.options.quantization} weights"
     cache = f"{format_size(_cache_bytes(run))} KV cache"
     if run.paged:
         cache += f" ({run.num_blocks:,} blocks of {run.block_size:,})"
-    parts = [run.options.model, str(run.device), numbers, f"{run.attention} attention", cache]
+    parts = [run.options.model, str(run.device), precision, f"{run.attention} attention", cache]
     return printable(" | ".join(parts))
 
 
@@ -73,8 +74,10 @@ def _answer_lines(run: Run, request: Request, outputs: list[Output]) -> list[str
 
 
 def summary(run: Run) -> list[str]:
+    """The lines after the answers. Those about blocks are left out for the naive script."""
     lines = [_answered_line(run)]
-    if not _was_cut_short(run):  # or else much of the time went into unfinished answers
+    # Throughput counts only finished answers, so an interrupted run's figure would be too low.
+    if not _was_cut_short(run):
         lines.append(_throughput_line(run))
     if run.blocks and run.stats.computed:
         lines.append(_work_line(run))
@@ -88,6 +91,7 @@ def summary(run: Run) -> list[str]:
 
 
 def _was_cut_short(run: Run) -> bool:
+    """Whether any request was neither finished nor refused outright."""
     for request in run.requests:
         refused = request.error and not request.outputs
         if not request.finished and not refused:
@@ -128,7 +132,7 @@ def _sharing_line(run: Run) -> str:
 
 
 def _fragmentation_line(run: Run) -> str:
-    """The slots that `Scheduler.measure` found empty, in bytes, as a mean over the steps."""
+    """The allocated but empty KV cache memory, as a mean over the steps."""
     empty = mean_bytes(run, run.stats.total_empty)
     held = mean_bytes(run, run.stats.total_held)
     line = (
@@ -143,20 +147,20 @@ def _fragmentation_line(run: Run) -> str:
 
 
 def _large_blocks_line(run: Run) -> str:
-    """On a GPU the waste is far above the usual few percent, and the reader should know why."""
-    small = DEFAULT_BLOCK_SIZE
+    """Explain flash-attn's high waste, and estimate the waste with the default block size."""
+    block_size = DEFAULT_BLOCK_SIZE
     held = 0
     empty = 0
     for request in run.requests:
         for output in _outputs(request):
             start = len(request.prompt)
-            for length in range(start, start + len(output.token_ids)):  # one for each step
-                slots = math.ceil(length / small) * small
+            for length in range(start, start + len(output.token_ids)):  # its length at each step
+                slots = math.ceil(length / block_size) * block_size
                 held += slots
                 empty += slots - length
     return (
         f"The cause: flash-attn needs blocks of at least {run.kernel.block_multiple} tokens. "
-        f"--block-size {small} wastes about {empty / held:.0%}."
+        f"--block-size {block_size} wastes about {empty / held:.0%}."
     )
 
 
@@ -231,7 +235,7 @@ def _stats_json(run: Run) -> JSON:
     return fields | stats.extra
 
 
-# ---- Figures that both use ---------------------------------------------------------------------
+# ---- Used by both the printout and the JSON ----------------------------------------------------
 
 
 def output_tokens(run: Run) -> int:
@@ -239,6 +243,7 @@ def output_tokens(run: Run) -> int:
 
 
 def mean_bytes(run: Run, slots_over_all_steps: int) -> int:
+    """Turn a count of slots, summed over the steps, into the mean bytes in a step."""
     return round(slots_over_all_steps * run.kv_bytes_per_token / max(run.stats.steps, 1))
 
 

@@ -29,7 +29,7 @@ def load_scheduler(name: str) -> type[paged.Scheduler]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under a name of our own, so that a file called random.py replaces no real module."""
+    """Import a file under a prefixed name, so that a user's random.py shadows no real module."""
     name = f"user_scheduler_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader, "every .py file has a loader"

@@ -2,7 +2,7 @@
 
     flags -> Options -> prepare -> Run -> the script's generate -> driver -> report
 
-A script is called "naive" or "paged" here.
+The argument `script` is "naive" or "paged".
 """
 
 import importlib
@@ -30,17 +30,20 @@ def parse_script(script: str, argv: list[str] | None = None) -> Options:
 
 
 def check_arguments(script: str) -> None:
-    """For the top of a script: answer --help or a bad option before torch is imported.
+    """Print --help or refuse a bad option. Each script calls this before it imports torch.
 
     The options themselves are not kept. `main` parses them again, which costs a millisecond.
     """
-    signals.install()  # outside `guard`, so that it also covers the script's imports after this
+    signals.install()  # outside `guard`, so that the handlers stay for the script's imports
     with guard():
         parse_script(script)
 
 
 def main(script: str, generate: "Generate | None" = None) -> NoReturn:
-    """Answer the requests that the command line asks for, print the results, and exit."""
+    """Answer the requests that the command line asks for, print the results, and exit.
+
+    A script passes its own `generate`. For an installed command, it is imported from the package.
+    """
     with guard():
         options = parse_script(script)
         # These import torch, which takes seconds, so they wait until the flags are accepted.

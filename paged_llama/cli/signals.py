@@ -1,9 +1,9 @@
-"""Ctrl-C, `kill` and a closed terminal all end a command in the same way.
+"""Signal handling: Ctrl-C, `kill` and a closed terminal all end a command in the same way.
 
 Python turns Ctrl-C into an exception wherever the program happens to be. That has two drawbacks.
-A library that is being imported or is compiling may swallow the exception, or report it as a
-fault of its own. And a printout that it cuts short loses finished answers. So what a signal does
-depends on how far the command has come, which is its `Mode`.
+A library that is being imported or is compiling may swallow the exception, or report it as its own
+error. And an exception in the middle of printing loses finished answers. So the handler acts
+according to a `Mode`, which changes as the command proceeds.
 """
 
 import os
@@ -59,7 +59,7 @@ def install() -> None:
 
 @contextmanager
 def handled() -> Iterator[None]:
-    """`install`, and afterwards put the earlier handlers back."""
+    """Install the handlers for the length of this block, and then restore the earlier handlers."""
     global _mode, _received
     earlier = {number: signal.getsignal(number) for number in _SIGNALS}
     install()

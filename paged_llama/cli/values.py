@@ -8,6 +8,7 @@ from paged_llama.base.units import parse_size
 
 
 def whole(least: int = 1, most: int | None = None) -> Callable[[str], int]:
+    """An argparse type for an integer from `least` to `most`, inclusive."""
     bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
 
     def whole_number(text: str) -> int:
@@ -20,6 +21,8 @@ def whole(least: int = 1, most: int | None = None) -> Callable[[str], int]:
 
 
 def between(least: float, most: float) -> Callable[[str], float]:
+    """An argparse type for a float from `least` to `most`, inclusive."""
+
     def number(text: str) -> float:
         if not least <= float(text) <= most:  # NaN fails this too
             raise ArgumentTypeError(f"must be from {least:,} to {most:,}, not {text}")
@@ -32,17 +35,18 @@ rate = between(0.001, 1_000_000)  # requests per second
 
 
 def size(text: str) -> int:
+    """A number of bytes, such as 3GB."""
     try:
         return parse_size(text)
-    except BadInput as error:  # argparse shows the message of no other kind of exception
+    except BadInput as error:  # argparse would replace this message with a generic one
         raise ArgumentTypeError(str(error)) from error
 
 
 def request_count(text: str) -> int | str:
-    """N, which `options.check_count` checks later.
+    """Parse N, the number of requests. Bad text is kept for `options.check_count` to refuse later.
 
-    In `--gpuu h100`, argparse takes h100 for N. If that were refused here, the message would blame
-    h100. Left as text, it lets argparse go on and name the mistyped flag.
+    After a mistyped flag, as in `--gpuu h100`, argparse takes h100 for N. An error here would blame
+    h100. Without one, argparse goes on and names the mistyped flag.
     """
     try:
         return int(text)

@@ -4,9 +4,9 @@ A decoding step launches hundreds of small kernels, and Python can take longer t
 the GPU takes to run them. A CUDA graph records the launches, and then repeats them all in one call.
 But it repeats them exactly: the same shapes, and the same addresses.
 
-The sequences change from step to step. Paging is what makes that harmless. The pool never moves,
-and the kernel finds a sequence's keys through a table that it reads as it runs. So a step is
-described wholly by the contents of a few small buffers, and these are overwritten before a replay:
+The sequences change from step to step, but with paging the addresses do not. The pool never moves,
+and the kernel finds a sequence's keys through a table that it reads as it runs. So a few small
+buffers describe a whole step, and are overwritten before each replay. A slot is (block, offset):
 
     row   id   position   slot     keys   block table
     0     91   37         (9, 5)   38     7  3  9  .
@@ -14,8 +14,8 @@ described wholly by the contents of a few small buffers, and these are overwritt
     2     55   16         (8, 0)   17     5  8  .  .
     3     0    0          (S, 0)   1      S  .  .  .      padding, in a spare block S
 
-Each graph has one batch size, so a batch is padded up to the next of a few sizes. A step with a
-prefill in it has a shape of its own, and runs in the ordinary way, which is called eager.
+Each graph has one batch size, so a batch is padded up to the next of a few sizes. A step that
+includes a prefill has no fixed shape, so it runs eagerly, which means without a graph.
 
 On a CPU there is nothing to record. The same padded steps run from the same buffers, for no gain.
 """
@@ -38,8 +38,8 @@ from paged_llama.request import Request
 from paged_llama.run import Run, prepare
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-# How far a replay's logits may be from an eager step's, as a share of the largest. They are not
-# equal, as a matmul may round differently for another number of rows.
+# The largest accepted difference between replayed and eager logits, as a fraction of the largest
+# logit. The two can differ because a matmul may round differently for another number of rows.
 TOLERANCE = 0.05
 
 
@@ -52,7 +52,7 @@ class FixedStep:
         run = cache.run
 
         # A padding row is computed like any other, so it writes a key and a value somewhere.
-        # It gets a block that the scheduler does not know of.
+        # Those go to the cache's last block, which is not in the scheduler's pool.
         spare_block = run.num_blocks - 1
         self.padding = Sequence(Request(prompt=[0], max_tokens=1), tokens=[0])
         self.padding.block_table = [spare_block]
@@ -64,7 +64,7 @@ class FixedStep:
         self.buffers.max_k = width * run.block_size
 
     def load(self, work: Work) -> None:
-        """Overwrite the buffers. Assigning new tensors would not do: a graph reads the old ones."""
+        """Copy a step's inputs into the buffers in place, as a graph reads fixed addresses."""
         padded = work + [(self.padding, 1)] * (self.size - len(work))
         batch = Batch(padded, self.cache.run.block_size, torch.device("cpu"))
         self.buffers.ids.copy_(batch.ids)
@@ -77,7 +77,8 @@ class FixedStep:
         self.buffers.block_tables[:, :width].copy_(batch.block_tables)
 
     def replay(self) -> Tensor:
-        """The logits for whatever is in the buffers."""
+        """Run the model on the buffers' current contents, and return the logits."""
+        # Given a Batch, `compute` uses its first argument only to check the block numbers.
         return self.cache.compute([(self.padding, 1)], self.buffers)
 
 
@@ -86,7 +87,7 @@ class GraphStep(FixedStep):
 
     def __init__(self, cache: KVCache, size: int) -> None:
         super().__init__(cache, size)
-        super().replay()  # libraries set themselves up on first use, which must not be recorded
+        super().replay()  # a warm-up, so that the libraries' one-time setup is not recorded
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):  # in here, kernels are recorded and not run
             self.logits = super().replay()
@@ -130,8 +131,9 @@ class Replayer:
         return self.steps[size]
 
     def make_checked_step(self, size: int, work: Work) -> FixedStep | None:
-        """A graph that has recorded a value in place of an address gives no error, so check it.
+        """Build a fixed step, and return it only if its logits match those of an eager step.
 
+        A graph that has captured a stale input raises no error, so only a comparison finds it.
         Computing a step twice does no harm: the same keys and values go to the same slots.
         """
         step = self.step_cls(self.cache, size)
@@ -145,11 +147,12 @@ class Replayer:
         return step
 
 
-def adapt(run: Run) -> Run:
-    """The same run, with an attention that takes the sequences' lengths from the buffers.
+def with_replayable_attention(run: Run) -> Run:
+    """The same run, with a kernel that reads the sequences' lengths from the buffers.
 
-    Plain torch attention loops over a Python list of them, and blockwise copies them into one.
-    A graph would go on using the lengths that it was recorded with.
+    Plain torch attention reads them from a Python list, so on a CPU blockwise replaces it.
+    On a GPU blockwise will not do either: it copies the lengths to the CPU, which a graph cannot
+    record.
     """
     if run.device.type == "cuda" and run.kernel.device != "cuda":
         message = f"{run.attention} attention cannot be recorded: use flash, varlen or triton"
@@ -177,4 +180,4 @@ def generate(run: Run) -> Iterator[Work]:
 
 def main(args: argparse.Namespace) -> int:
     run = prepare(options_from(args))
-    return driver.answer(adapt(run), generate)
+    return driver.answer(with_replayable_attention(run), generate)

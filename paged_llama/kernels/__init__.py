@@ -1,4 +1,9 @@
-"""The fast code behind the scripts: matmuls and attention kernels."""
+"""The matmul and attention kernels that the scripts call.
+
+Start with blockwise.py, which is PagedAttention in plain torch. backends.py lists the attention
+kernels, choice.py picks one for a run, and attention.py adapts it to each script. linear.py
+chooses the matmul.
+"""
 
 from paged_llama.kernels.attention import causal_attention, paged_attention, slab_attention
 from paged_llama.kernels.backends import BACKENDS, Backend

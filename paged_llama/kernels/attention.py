@@ -1,7 +1,9 @@
-"""The attention function that a script calls, for the kernel that was chosen.
+"""Adapts the chosen attention kernel to the call that each script makes.
 
-Each script has two attention functions of its own, for `--attention torch` and `--attention
-flash`. Every other kernel is a module in this folder whose function `attention` is a `Kernel`.
+Each script defines two attention functions, for `--attention torch` and `--attention flash`.
+Every other kernel is a module in this folder whose function `attention` is a `Kernel`.
+llama3-paged.py calls `paged_attention`. llama3-naive.py, whose KV cache is one slab with a row for
+each request, calls `slab_attention`.
 
 Shapes: T new tokens in a step, S sequences, H query heads, G key/value heads, D head size.
 """
@@ -19,8 +21,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from paged_llama.base.errors import BadInput, first_line
 from paged_llama.kernels.backends import BACKENDS
 
-# On an H100 torch would prefer cuDNN's attention, which builds a plan for each new length. In
-# decoding, every step has a new length.
+# On an H100 torch prefers cuDNN's attention, which builds an execution plan for each new sequence
+# length. That is slow in decoding, where the length changes at every step.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
@@ -32,14 +34,14 @@ class Kernel(Protocol):
         q: Tensor,  # (T, H, D): the new tokens of all sequences, end to end
         k_pool: Tensor,  # (blocks, block size, G, D)
         v_pool: Tensor,
-        tables: Tensor,  # (S, most blocks): the block tables, padded with 0
-        q_starts: Tensor,  # (S + 1,): how many new tokens come before each sequence, and in all
-        k_starts: Tensor,  # (S + 1,): the same for all tokens, cached and new
+        tables: Tensor,  # (S, longest table): the block tables, padded with 0
+        q_starts: Tensor,  # (S + 1,): cumulative counts of new tokens; 6 and 1 give 0, 6, 7
+        k_starts: Tensor,  # (S + 1,): cumulative counts of all tokens, cached and new
     ) -> Tensor: ...
 
 
 class BatchTables(Protocol):
-    """What a kernel needs of the paged script's `Batch`."""
+    """The fields of the paged script's `Batch` that a kernel reads."""
 
     block_tables: Tensor
     cu_seqlens_q: Tensor
@@ -56,13 +58,13 @@ SlabAttention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Ordinary attention for one sequence: q is (new, H, D), and k and v are (all, G, D)."""
-    # The queries are the sequence's last tokens, so each also sees all the cached ones.
+    # The queries are the sequence's last tokens, so each query also sees every cached token.
     num_cached = len(k) - len(q)
     mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(num_cached)
 
-    # Each key head becomes a batch entry, which its group of query heads shares through a view.
-    # torch's `enable_gqa` would be shorter, but with a mask it sends CUDA to a kernel that holds
-    # all the scores in memory at once.
+    # Each key/value head becomes a batch entry, and `expand` shares it among its query heads
+    # without a copy. torch's `enable_gqa` would be shorter, but with a mask on CUDA it selects a
+    # kernel that holds all the scores in memory at once.
     kv_heads = k.shape[1]
     group = q.shape[1] // kv_heads
     q = q.unflatten(1, (kv_heads, group)).movedim(0, 2)  # (G, group, new, D)
@@ -76,7 +78,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def paged_attention(
     name: str, plain: PagedAttention[Batch], flash: PagedAttention[Batch]
 ) -> PagedAttention[Batch]:
-    """The paged script's attention: one of its own two functions, or a kernel of this folder."""
+    """The attention function for kernel `name`. `plain` and `flash` are the script's own two."""
     if name == "torch":
         return plain
     if name == "flash":
@@ -90,15 +92,20 @@ def paged_attention(
 
 
 def slab_attention(
-    name: str, plain: SlabAttention, flash: SlabAttention, rows: Tensor, lengths: Tensor, new: int
+    name: str,
+    plain: SlabAttention,
+    flash: SlabAttention,
+    rows: Tensor,  # (S,): each sequence's row of the slab
+    lengths: Tensor,  # (S,): each sequence's number of tokens, cached and new
+    new: int,  # the number of new tokens, which is the same for every sequence
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """The naive script's attention for one step, in which each of `rows` has `new` new tokens.
+    """The naive script's attention function for one step.
 
-    Every layer calls the result with q, which is (S, new, H, D), and its keys and values, which
-    are (all rows, slots, G, D).
+    Each layer calls the function with q, which is (S, new, H, D), and with the layer's keys and
+    values, which are (all rows, slots, G, D).
     """
     if name == "torch":
-        # `plain` reads these in Python. If they stayed on a GPU, it would wait in every layer.
+        # `plain` turns these tensors into lists. On a GPU, that would synchronize in every layer.
         cpu_rows = rows.cpu()
         cpu_lengths = lengths.cpu()
         return lambda q, k, v: plain(q, k, v, cpu_rows, cpu_lengths)
@@ -106,7 +113,7 @@ def slab_attention(
         return lambda q, k, v: _with_short_errors(name, flash)(q, k, v, rows, lengths)
     kernel = _import_kernel(name)
 
-    # To a paged kernel, a row of the slab is one enormous block, and its table has one entry.
+    # To a paged kernel, a row of the slab is one large block, so each table has one entry.
     tables = rows[:, None]
     q_starts = new * torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
     k_starts = functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
@@ -129,12 +136,12 @@ def _import_kernel(name: str) -> Kernel:
 def _with_short_errors(
     name: str, kernel: Callable[Arguments, Tensor]
 ) -> Callable[Arguments, Tensor]:
-    """The same GPU kernel, but if it refuses its arguments, the user gets one line."""
+    """Wrap a GPU kernel so that its errors reach the user as one line, not as a traceback."""
 
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
         try:
             return kernel(*args, **kwargs)
-        except torch.OutOfMemoryError:  # which has a message of its own
+        except torch.OutOfMemoryError:  # cli/driver.py reports this error
             raise
         except Exception as error:
             reason = f"the {name} attention kernel refused ({first_line(error)})"

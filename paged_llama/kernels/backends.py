@@ -1,4 +1,7 @@
-"""The table of attention kernels: where each can run, and how it wants the pool laid out."""
+"""The table of attention kernels: where each can run, and the pool layout that it reads.
+
+choice.py uses the table to resolve --attention, and the paged script to allocate its pools.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,10 +14,10 @@ from paged_llama.kernels import cpu
 # Returns the reason why a kernel cannot use this device and dtype, or None if it can.
 Check = Callable[[torch.device, torch.dtype], str | None]
 
-# A pool's axes are (layers, blocks, slots, KV heads, head size). An order lists them as they lie
-# in memory, the outermost first.
+# A pool's axes are (layers, blocks, slots, KV heads, head size). An AxisOrder lists these axes by
+# number as they are stored in memory, the outermost first.
 AxisOrder = tuple[int, int, int, int, int]
-USUAL_ORDER: AxisOrder = (0, 1, 2, 3, 4)
+ROW_MAJOR: AxisOrder = (0, 1, 2, 3, 4)
 
 DEFAULT_BLOCK_SIZE = 16
 
@@ -25,30 +28,30 @@ def _no_problem(device: torch.device, dtype: torch.dtype) -> None:
 
 @dataclass(frozen=True)
 class Backend:
-    """An attention kernel: what it needs, and how it wants the pool laid out."""
+    """An attention kernel: its requirements, and the memory layout of the pool that it reads."""
 
     title: str  # its name in messages
-    module: str
+    module: str  # the module to import
     device: str | None = None  # the kind of device on which `--attention auto` tries it
 
-    # What it needs. Only `auto` makes the hardware check: a kernel that the user has named gets
-    # to try, and reports its own error.
+    # Requirements. Only `--attention auto` runs `check_hardware`. A kernel that the user names is
+    # tried on any hardware, and reports its own error.
     check: Check = _no_problem
     check_hardware: Check = _no_problem
     head_sizes: range | None = None  # None means any
     block_multiple: int = 1  # the block size must be a multiple of this
 
-    # The pool that it reads.
+    # The pool's layout.
     block_size: int = DEFAULT_BLOCK_SIZE  # unless --block-size is given
-    key_order: AxisOrder = USUAL_ORDER
-    value_order: AxisOrder = USUAL_ORDER
-    huge_pages: bool = False
+    key_order: AxisOrder = ROW_MAJOR
+    value_order: AxisOrder = ROW_MAJOR
+    huge_pages: bool = False  # whether to ask the operating system for huge memory pages
     reads_int8: bool = False  # whether it also takes 8-bit pools and their scales
 
     def empty_pools(
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        """The key pool and the value pool. Each is indexed like torch.empty(shape)."""
+        """The key pool and the value pool. Whatever the layout, each has the given `shape`."""
         keys = torch.empty_permuted(shape, self.key_order, dtype=dtype, device=device)
         values = torch.empty_permuted(shape, self.value_order, dtype=dtype, device=device)
         if self.huge_pages:
@@ -92,12 +95,12 @@ _FLASH = Backend(
     check_hardware=_check_flash_hardware,
     # For any other head size, flash-attn would pad a copy of the whole pool at every call.
     head_sizes=range(8, 257, 8),
-    # It loads keys in tiles of up to 256, and no tile may span two blocks.
+    # flash-attn loads keys in tiles of up to 256, and no tile may span two blocks.
     block_multiple=256,
     block_size=256,
 )
 
-# By the name that --attention takes. `auto` chooses the first that works on the device.
+# The keys are the values of --attention. `auto` chooses the first kernel that works on the device.
 BACKENDS = {
     "flash": _FLASH,
     "varlen": replace(
@@ -119,6 +122,8 @@ BACKENDS = {
         check=_check_cpu,
         # Blocks are the outermost axis, so a block's layers lie together. The operating system
         # then supplies no memory for blocks that are never used, even with huge pages.
+        # Within a block and layer, keys are (KV heads, head size, slots) and values are
+        # (KV heads, slots, head size).
         key_order=(1, 0, 3, 4, 2),
         value_order=(1, 0, 3, 2, 4),
         huge_pages=True,

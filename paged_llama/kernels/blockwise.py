@@ -4,7 +4,7 @@
 
 Both sums can be added up block by block, so the keys never have to lie side by side. But exp
 overflows unless the largest score is subtracted first, and that is not known until the last block.
-So subtract the largest so far, and when a larger one turns up, shrink what is already summed.
+So subtract the largest so far, and rescale both sums when it grows. This is the online softmax.
 
 This is written to be read. The fast kernels take the same steps, for many sequences at once.
 Shapes: N new tokens of a sequence, H query heads, G key/value heads, D head size, B block size.
@@ -33,7 +33,7 @@ def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, table: list[int], length: 
         k = k_pool[block, :filled].float().repeat_interleave(group, dim=1)  # (filled, H, D)
         v = v_pool[block, :filled].float().repeat_interleave(group, dim=1)
 
-        # 2. Score it. No token sees those that come after it.
+        # 2. Score the block's keys. The causal mask hides the keys that come after each query.
         scores = torch.einsum("nhd,bhd->nhb", q.float(), k) / math.sqrt(dim)  # (N, H, filled)
         k_positions = torch.arange(start, start + filled, device=q.device)
         scores = scores.masked_fill(k_positions > q_positions[:, None, None], -math.inf)
@@ -53,7 +53,7 @@ def attend(q: Tensor, k_pool: Tensor, v_pool: Tensor, table: list[int], length: 
 def attention(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, tables: Tensor, q_starts: Tensor, k_starts: Tensor
 ) -> Tensor:
-    """A step's sequences, one by one. Their new tokens lie end to end in q."""
+    """Call `attend` for each sequence. `Kernel` in attention.py describes the arguments."""
     q_lens = q_starts.diff().tolist()
     k_lens = k_starts.diff().tolist()
     out = []

@@ -1,4 +1,4 @@
-"""Which attention kernel a run uses, and why not the others."""
+"""Chooses a run's attention kernel from the table in backends.py. `run.prepare` calls `choose`."""
 
 import importlib
 import importlib.util
@@ -27,7 +27,7 @@ def choose(
 def _first_that_works(
     device: torch.device, dtype: torch.dtype, block_size: int | None, shape: HeadShape
 ) -> str:
-    """If a better kernel is passed over, a note says why."""
+    """The first usable kernel for this device. A note says why any preferred kernel was skipped."""
     if device.type == "cpu" and dtype != torch.float16 and not cpu.ready(dtype):
         return "torch"  # `ready` has printed the note
     problems: list[str] = []
@@ -40,7 +40,7 @@ def _first_that_works(
             if problems:
                 note(f"using {backend.title} attention: {'; '.join(problems)}")
             return name
-        if problem not in problems:  # the two flash-attn kernels often have the same one
+        if problem not in problems:  # the two flash-attn kernels often fail for the same reason
             problems.append(problem)
     note(f"using plain torch attention, which is slower: {'; '.join(problems)}")
     return "torch"
@@ -49,7 +49,7 @@ def _first_that_works(
 def _candidates(device: torch.device) -> list[str]:
     """The kernels for this kind of device, best first."""
     names = [name for name, backend in BACKENDS.items() if backend.device == device.type]
-    # Few people have flash-attn's own package, so its absence is not worth a note.
+    # The flash-attn package is seldom installed, so its absence gets no note.
     if "flash" in names and not importlib.util.find_spec(BACKENDS["flash"].module):
         names.remove("flash")
     return names
@@ -68,7 +68,7 @@ def _find_problem(
         return f"{backend.title} needs {wanted}, not {block_size:,}"
     try:
         importlib.import_module(backend.module)
-    except Exception as error:  # a build for another torch raises more than ImportError
+    except Exception as error:  # a build for another torch version can raise any exception
         return f"{backend.title} cannot be imported ({first_line(error)})"
     if backend.device == "cuda" and device.type == "cuda":
         return _find_problem_on_gpu(name, device, dtype, shape)
@@ -78,6 +78,7 @@ def _find_problem(
 def _find_problem_on_gpu(
     name: str, device: torch.device, dtype: torch.dtype, shape: HeadShape
 ) -> str | None:
+    """Check the head size, then run the kernel on test data and compare it with plain torch."""
     backend = BACKENDS[name]
     sizes = backend.head_sizes
     if sizes and shape.head_dim not in sizes:
@@ -86,8 +87,8 @@ def _find_problem_on_gpu(
     try:
         passed = trial.passes(name, shape, device, dtype)
     except Exception as error:
-        kernels_own_error = error.__cause__ or error
-        return f"{backend.title} cannot run here ({first_line(kernels_own_error)})"
+        cause = error.__cause__ or error  # attention.py wraps the kernel's error in a BadInput
+        return f"{backend.title} cannot run here ({first_line(cause)})"
     if not passed:
         return f"{backend.title} disagrees with plain attention in a trial"
     return None

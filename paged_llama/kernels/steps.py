@@ -1,4 +1,4 @@
-"""The settings under which every step runs."""
+"""The torch settings under which every decoding step runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,9 @@ from paged_llama.kernels.cpu import threads
 
 @contextmanager
 def stepping() -> Iterator[None]:
-    """No autograd, which saves a seventh of a small step, and one thread for each idle core."""
+    """Turn autograd off, and use no more threads than there are idle cores.
+
+    Autograd's bookkeeping would take about a seventh of a small step's time.
+    """
     with torch.inference_mode(), threads.fitted():
         yield

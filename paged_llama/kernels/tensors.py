@@ -13,7 +13,7 @@ def int32(numbers: Sequence[int] | Sequence[tuple[int, int]], device: torch.devi
 
 
 def padded(rows: list[list[int]], device: torch.device) -> Tensor:
-    """Lists of different lengths as one int32 matrix, filled up with 0."""
+    """Lists of different lengths as one int32 matrix, padded on the right with 0."""
     width = max(len(row) for row in rows)
     matrix = np.zeros((len(rows), width), np.int32)
     for index, row in enumerate(rows):

@@ -1,8 +1,8 @@
-"""The trial that a GPU kernel must pass before it is used: a few sequences, against plain torch.
+"""A self-test of a GPU attention kernel: a few sequences, compared with plain torch.
 
-That a kernel can be imported proves little. Triton needs a C compiler, flash-attn needs a build
-for this very GPU, and a kernel can be right for one sequence and wrong for several. The trial also
-makes Triton compile, so that no timed step waits for that.
+choice.py runs this trial before it accepts a kernel, because a successful import proves little.
+Triton needs a C compiler, flash-attn needs a build for this GPU, and a kernel can be right for one
+sequence and wrong for several. The trial also makes Triton compile before any step is timed.
 """
 
 import math
@@ -17,15 +17,15 @@ from paged_llama.kernels.attention import causal_attention, paged_attention, sla
 from paged_llama.kernels.backends import BACKENDS
 from paged_llama.kernels.tensors import int32
 
-LENGTHS = [300, 40, 530, 257]  # of the four sequences
-# Their new tokens. flash-attn takes another path when every sequence has just one.
+LENGTHS = [300, 40, 530, 257]  # the tokens in each of the four test sequences
+# How many of those tokens are new. flash-attn has a separate code path for one new token each.
 ALL_DECODING = [1, 1, 1, 1]
 MIXED = [1, 40, 1, 5]
 TOLERANCE = 0.05  # several times bfloat16's rounding, and far below the effect of a wrong key
 
 
 class HeadShape(Protocol):
-    """What attention depends on in a model's config."""
+    """The fields of a model's config that attention depends on."""
 
     @property
     def heads(self) -> int: ...
@@ -39,7 +39,7 @@ class HeadShape(Protocol):
 
 @dataclass
 class Step:
-    """One layer's attention in a made-up step. It also stands in for the script's `Batch`."""
+    """Inputs and expected output of one attention call. It stands in for the script's `Batch`."""
 
     q: Tensor
     k_pool: Tensor
@@ -52,8 +52,9 @@ class Step:
 
 
 def passes(name: str, shape: HeadShape, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the kernel is right both over the paged script's pool and over the naive slab."""
-    attention = paged_attention(name, _flash_paged, _flash_paged)
+    """Whether the kernel is correct on the paged script's pool and on the naive script's slab."""
+    # The kernel is never "torch" here, so the `plain` functions below are never called.
+    attention = paged_attention(name, plain=_flash_paged, flash=_flash_paged)
     for q_lens in (ALL_DECODING, MIXED):
         step = _make_step(q_lens, BACKENDS[name].block_size, shape, device, dtype)
         out = attention(step.q, step.k_pool, step.v_pool, step)
@@ -64,7 +65,9 @@ def passes(name: str, shape: HeadShape, device: torch.device, dtype: torch.dtype
     step = _make_step(ALL_DECODING, max(LENGTHS), shape, device, dtype)
     rows = step.block_tables[:, 0]
     lengths = step.cu_seqlens_k.diff()
-    attend = slab_attention(name, _flash_slab, _flash_slab, rows, lengths, new=1)
+    attend = slab_attention(
+        name, plain=_flash_slab, flash=_flash_slab, rows=rows, lengths=lengths, new=1
+    )
     out = attend(step.q[:, None], step.k_pool, step.v_pool)[:, 0]
     return not _any_wrong(out, step.expected)
 
@@ -115,8 +118,8 @@ def _make_step(
     )
 
 
-# These two repeat the scripts' calls of flash-attn's own package, as the scripts import this
-# folder, and it cannot import them in turn.
+# The next two functions repeat the scripts' calls to the flash-attn package. Importing them from
+# the scripts would be circular, because the scripts import this folder.
 
 
 def _flash_paged(q: Tensor, k_pool: Tensor, v_pool: Tensor, step: Step) -> Tensor:

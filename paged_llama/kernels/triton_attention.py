@@ -1,12 +1,12 @@
-"""Paged attention on a CUDA GPU, for blocks of any size.
+"""Paged attention in Triton, for a CUDA GPU and blocks of any size.
 
-It takes the steps that blockwise.py explains, but serves the whole batch, prefills and decodes
-alike, in one launch, and the scores never leave the chip. It differs in two more ways:
+The algorithm is the online softmax that blockwise.py explains. Here one launch serves the whole
+batch, prefills and decodes alike, and the scores are never written to GPU memory. In addition:
 
-- Each key's address comes from the block table as the key is loaded. A tile of keys may therefore
-  span several blocks, which flash-attn's may not, and so the blocks can be small.
-- One program takes ROWS queries that read the same key head, and loads each key once for them
-  all. A sequence's queries are numbered token by token. With 4 query heads to a key head:
+- Each key's address is looked up in the block table as the key is loaded. A tile of keys may
+  therefore span several blocks, so the blocks can be small. flash-attn does not allow that.
+- One program (a thread block) takes ROWS queries that share a key head, and loads each key once for
+  all of them. A row is one query head of one token. With 4 query heads to a key head:
 
       row      0 1 2 3 4 5 6 7 8 9 ...
       token    0 0 0 0 1 1 1 1 2 2
@@ -38,10 +38,10 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def _first_tile(
     cu_seqlens_q: tl.tensor, seq: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
-    """The number of a sequence's first tile.
+    """The index of a sequence's first tile.
 
-    No tile serves two sequences. So each sequence before this one adds a spare tile, for the rows
-    that may be left over at its end.
+    No tile serves two sequences, so a sequence with r rows needs up to r // ROWS + 1 tiles. The
+    `+ seq` below provides that one spare tile for each earlier sequence.
     """
     rows_before = tl.load(cu_seqlens_q + seq) * GROUP
     return rows_before // ROWS + seq
@@ -55,14 +55,17 @@ def _find_sequence(
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tensor:
-    """The sequence that owns a tile, by binary search. The host would have to wait to tell us."""
+    """The sequence that owns a tile, by binary search.
+
+    The search runs on the GPU, because the CPU would have to synchronize to read the lengths.
+    """
     low = tl.zeros_like(num_seqs)
     high = num_seqs
     while high - low > 1:
         middle = (low + high) // 2
-        starts_in_time = _first_tile(cu_seqlens_q, middle, GROUP, ROWS) <= tile
-        low = tl.where(starts_in_time, middle, low)
-        high = tl.where(starts_in_time, high, middle)
+        is_at_or_before = _first_tile(cu_seqlens_q, middle, GROUP, ROWS) <= tile
+        low = tl.where(is_at_or_before, middle, low)
+        high = tl.where(is_at_or_before, high, middle)
     return low
 
 
@@ -85,12 +88,12 @@ def _attend(
     num_seqs: tl.tensor,
     table_width: tl.tensor,
     block_size: tl.tensor,
-    HEADS: tl.constexpr,
+    HEADS: tl.constexpr,  # query heads
     GROUP: tl.constexpr,  # query heads to a key head
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,  # DIM, rounded up to a size that Triton's tensors can have
+    DIM: tl.constexpr,  # the head size
+    WIDTH: tl.constexpr,  # DIM, rounded up to a power of two, as Triton's tensors require
     ROWS: tl.constexpr,
-    KEYS: tl.constexpr,  # how many keys one turn of the loop takes
+    KEYS: tl.constexpr,  # how many keys one iteration of the loop loads
 ) -> None:
     # Offsets are computed in 64 bits, as a pool can hold more than 2**31 numbers.
     tile = tl.program_id(0)
@@ -117,7 +120,7 @@ def _attend(
     q_position = k_len - q_len + token  # the queries are the sequence's last tokens
     end = tl.minimum(tl.max(q_position) + 1, k_len)  # no row of this tile sees a later key
 
-    # 3. Go through the keys, with the running sums of blockwise.py.
+    # 3. Loop over the keys, with the online softmax of blockwise.py.
     table = tables + seq.to(tl.int64) * table_width
     k_head = k_pool + kv_head * k_strides[2] + column[None, :] * k_strides[3]
     v_head = v_pool + kv_head * v_strides[2] + column[None, :] * v_strides[3]
@@ -161,9 +164,9 @@ def _is_before_ampere() -> bool:
 def attention(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, tables: Tensor, q_starts: Tensor, k_starts: Tensor
 ) -> Tensor:
-    """q is (T, H, D), a pool is (blocks, block_size, G, D), and `tables` has a row a sequence.
+    """Launch the kernel. `Kernel` in attention.py describes the arguments and their shapes.
 
-    Only shapes are read here, never values, so the host does not wait for the GPU.
+    This function reads only shapes, never values, so the CPU does not wait for the GPU.
     """
     tokens, heads, dim = q.shape
     _, block_size, kv_heads, _ = k_pool.shape
@@ -173,13 +176,13 @@ def attention(
     num_tiles = tokens * group // ROWS + num_seqs  # with a spare one for each sequence
 
     if _is_before_ampere():
-        # Triton uses no tensor cores there. Each thread must be given less to hold, or its
-        # registers spill to memory.
-        keys_per_turn = 16
+        # Triton uses no tensor cores on these GPUs. Smaller tiles and more warps give each thread
+        # fewer values to hold, so that its registers do not spill to memory.
+        keys_per_tile = 16
         num_warps = 8
     else:
         keys_that_fit = TILE_BYTES // (width * q.itemsize)
-        keys_per_turn = min(max(keys_that_fit, 16), 64)
+        keys_per_tile = min(max(keys_that_fit, 16), 64)
         num_warps = 4
 
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
@@ -201,7 +204,7 @@ def attention(
         DIM=dim,
         WIDTH=width,
         ROWS=ROWS,
-        KEYS=keys_per_turn,
+        KEYS=keys_per_tile,
         num_warps=num_warps,
         enable_fp_fusion=True,  # the default so far; Triton 3.9 warns unless it is stated
     )

@@ -1,4 +1,7 @@
-"""flash-attn's paged kernel as torch ships it, from torch 2.13 on, so there is nothing to build."""
+"""`--attention varlen`: the copy of flash-attn's paged kernel that is part of torch 2.13 and later.
+
+It needs no build of the flash-attn package. "varlen" is short for variable-length sequences.
+"""
 
 from torch import Tensor
 from torch.nn import functional
@@ -7,30 +10,30 @@ from torch.nn.attention.varlen import varlen_attn
 # A window is how many keys a query sees before and after its own position. -1 means all of them.
 CAUSAL = (-1, 0)
 UNMASKED = (-1, -1)
-BLOCK_MULTIPLE = 256
+BLOCK_MULTIPLE = 256  # the paged kernel takes only block sizes that are multiples of this
 
 
 def attention(
     q: Tensor, k_pool: Tensor, v_pool: Tensor, tables: Tensor, q_starts: Tensor, k_starts: Tensor
 ) -> Tensor:
-    """q is (T, H, D), a pool is (blocks, block_size, G, D), and `tables` has a row a sequence."""
+    """`Kernel` in attention.py describes the arguments and their shapes."""
     num_seqs, table_width = tables.shape
     block_size = k_pool.shape[1]
     k_lens = k_starts.diff()
 
-    # The kernel wants the longest lengths. Reading them would mean waiting for the GPU, so it gets
-    # upper bounds that follow from the shapes.
+    # The kernel takes the longest query and key lengths as Python ints. Reading the true values
+    # would synchronize with the GPU, so pass upper bounds that follow from the shapes.
     max_q = len(q) - (num_seqs - 1)  # every other sequence has at least one new token
     max_k = table_width * block_size
 
-    # A sequence's only new token has no later ones to hide. Without a mask, torch packs the query
-    # heads that share a key head into one tile, and so loads each key once for all of them.
+    # With one new token for each sequence, a causal mask would hide nothing. Without a mask, torch
+    # packs the query heads that share a key head into one tile, and loads each key only once.
     window = UNMASKED if max_q == 1 else CAUSAL
 
     block_table: Tensor | None = tables
     if block_size % BLOCK_MULTIPLE != 0:
-        # These "blocks" are the rows of the naive slab, of a size that the paged kernel refuses.
-        # A row is contiguous, so the kernel needs no table, only the slot at which each starts.
+        # Only the naive script gets here. Its "blocks" are the rows of its slab, which the paged
+        # kernel would refuse. A row is contiguous, so pass each row's first slot and no table.
         block_table = None
         k_pool = k_pool.flatten(0, 1)
         v_pool = v_pool.flatten(0, 1)
