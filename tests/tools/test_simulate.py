@@ -12,7 +12,7 @@ from paged_llama.tools.simulate import experiment
 from paged_llama.tools.simulate.allocators import BuddyAllocator, FirstFit
 from paged_llama.tools.simulate.contiguous import CONTIGUOUS, run_contiguous
 from paged_llama.tools.simulate.meter import Meter
-from paged_llama.tools.simulate.paging import Rules, run_paged
+from paged_llama.tools.simulate.paging import PagedOptions, run_paged
 from paged_llama.tools.simulate.roofline import Roofline
 from paged_llama.tools.simulate.shapes import BUILT_IN, find
 from paged_llama.tools.simulate.tables import SHARES
@@ -58,7 +58,7 @@ def contiguous(lengths, policy, slots, context):
 
 def paged(lengths, slots, block_size=4, **rules):
     meter = Recorder(lengths)
-    run_paged(meter, slots, block_size, Rules(**rules))
+    run_paged(meter, slots, block_size, PagedOptions(**rules))
     return meter
 
 

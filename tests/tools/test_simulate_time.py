@@ -17,7 +17,7 @@ from paged_llama.run import prepare
 from paged_llama.tools import plots
 from paged_llama.tools.simulate.contiguous import CONTIGUOUS, run_contiguous
 from paged_llama.tools.simulate.meter import Meter
-from paged_llama.tools.simulate.paging import Rules, run_paged
+from paged_llama.tools.simulate.paging import PagedOptions, run_paged
 from paged_llama.tools.simulate.roofline import Load, Roofline, pairs
 from paged_llama.tools.simulate.shapes import BUILT_IN
 
@@ -54,7 +54,7 @@ def test_latency_on_paper(policy):
     # computes 1 + 10 tokens and ends at 16. B's second comes at 17. C finds the machine idle.
     meter = Meter([(4, 3), (10, 2), (2, 1)], SecondAToken(), [0, 4.5, 100])
     if policy == "paged":
-        run_paged(meter, 64, 4, Rules())
+        run_paged(meter, 64, 4, PagedOptions())
     else:
         run_contiguous(meter, CONTIGUOUS[policy], 64, 32)
     assert (meter.first_token, meter.last_token) == ([4, 16, 102], [16, 17, 102])
@@ -65,7 +65,7 @@ def test_latency_on_paper(policy):
 
 def test_a_budget_bounds_the_stall_but_does_not_remove_it():
     meter = Meter([(1, 20), (30, 1)], SecondAToken(), [0, 2.5])
-    run_paged(meter, 64, 4, Rules(max_batch_tokens=8))
+    run_paged(meter, 64, 4, PagedOptions(max_batch_tokens=8))
     assert meter.longest_gap == 8
 
 
@@ -73,14 +73,14 @@ def test_a_preempted_answers_wait_counts_as_a_gap():
     # The second has its fifth token at 24, and its sixth after 3 steps of the first and the 5
     # tokens that the prefix cache has not kept.
     meter = Meter([(8, 8)] * 2, SecondAToken())
-    run_paged(meter, 24, 4, Rules())
+    run_paged(meter, 24, 4, PagedOptions())
     assert meter.longest_gap == 3 + 5
 
 
 def test_with_room_for_all_the_policies_take_the_same_time():
     lengths, arrivals = [(300 + 7 * n, 1 + n) for n in range(30)], poisson(30, 20, seed=0)
     paged = Meter(lengths, A100, arrivals)
-    run_paged(paged, 10**5, 16, Rules())
+    run_paged(paged, 10**5, 16, PagedOptions())
     naive = Meter(lengths, A100, arrivals)
     run_contiguous(naive, CONTIGUOUS["max"], 10**5, 1024)
     assert paged.last_token == naive.last_token

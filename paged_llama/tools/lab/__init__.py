@@ -1,6 +1,10 @@
 """The lab, in which a student writes the paged script's mechanisms and has them checked.
 
-Writing a file: `stages` and `contracts` say what is left out, and `blank` leaves it out.
-Grading it: `grader` starts `worker`, which loads the file (`student`) and runs the `checks`.
-Using it: `runner` runs the model on it, and `folder` says when another command cannot.
+Start with `command.py`, which either writes the student's file or grades it.
+
+Writing: `stages` and `contracts` list the functions to write, and `blank` removes their bodies.
+Grading: `grader` starts a `worker` process, which loads the file (`student`), runs the `checks`
+         and describes each failure (`report`).
+Running: `runner` runs the model on the student's code. `folder` explains why another command
+         cannot run in a lab folder.
 """

@@ -1,4 +1,8 @@
-"""Making the student's file: the finished one, with a contract in place of each answer."""
+"""Makes the student's file from the finished one.
+
+The body of each function in contracts.py is replaced by its contract, as a docstring, and
+`raise NotImplementedError`. The file also gets a heading, and an ending that calls runner.py.
+"""
 
 import ast
 import inspect

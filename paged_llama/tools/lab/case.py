@@ -1,4 +1,8 @@
-"""What a check is made of: calls of the student's code, and expectations about them."""
+"""The framework for the lab's checks, which are in checks/.
+
+A check is a function that takes a `Case`. It calls the student's code with `case.do`, and raises
+`Mismatch` if a result is wrong. worker.py runs the checks, and report.py describes a failure.
+"""
 
 import random
 import reprlib
@@ -24,6 +28,7 @@ class Mismatch(Exception):
 
 
 def expect(condition: object, expected: object, got: object) -> None:
+    """Raise Mismatch unless `condition` holds. The report prints `expected` and `got`."""
     if not condition:
         raise Mismatch(expected, got)
 
@@ -34,12 +39,13 @@ class Case:
     def __init__(self, student: StudentFile, seed: int = 0) -> None:
         self.student = student
         self.random = random.Random(seed)
-        self.names = dict(student.names)  # the variables that calls can use
+        self.namespace = dict(student.namespace)  # the globals of the code given to `do`
         self.sequences: dict[str, Sequence] = {}  # by the names that the transcript gives them
         self.calls: list[str] = []  # the transcript
-        # A check may set this, to describe the things that its calls change.
+        # A check may replace this function. Its lines show the state (of a pool, say) in a report.
         self.describe_state: Callable[[], list[str]] = lambda: []
-        self.state_before: list[str] = []  # as it was before the latest call
+        self.state_before: list[str] = []  # describe_state() from before the latest call
+        # A check may replace this context manager, which is entered around each call.
         self.around_calls: AbstractContextManager[object] = nullcontext()
         self._repr = _ShortRepr(self.sequences)
 
@@ -52,11 +58,12 @@ class Case:
         self.calls.append(f">>> {code}")
         target, _, expression = code.rpartition(" = ")
         with self.around_calls:
-            value = self.student.call(lambda: eval(expression, self.names))
+            value = self.student.call(lambda: eval(expression, self.namespace))
         if target:
-            self.names["_"] = value
-            exec(f"{target} = _", self.names)
-        # Other assignments make objects, which the state describes.
+            self.namespace["_"] = value
+            exec(f"{target} = _", self.namespace)
+        # Show the value of an expression, or of `work = scheduler.schedule()`. Other assignments
+        # create objects, which describe_state shows.
         if value is not None and target in ("", "work"):
             self.calls[-1] += f"  ->  {self.show(value)}"
         return value
@@ -65,14 +72,15 @@ class Case:
         self.calls.append(f"# {text}")
 
     def override(self, class_name: str, **methods: Callable[..., object]) -> None:
-        """In later calls, this name stands for a subclass of the student's, with these methods."""
-        self.names[class_name] = type(class_name, (self.names[class_name],), methods)
+        """For this case's later calls, replace the student's class by a subclass with `methods`."""
+        self.namespace[class_name] = type(class_name, (self.namespace[class_name],), methods)
 
-    def equal(self, what: str, got: object, expected: object) -> None:
+    def expect_equal(self, what: str, got: object, expected: object) -> None:
         if got != expected:
             raise Mismatch(f"{what} to be {self.show(expected)}", self.show(got))
 
     def show(self, value: object) -> str:
+        """A value as a report shows it: shortened, and with sequences under their names."""
         return self._repr.repr(value)
 
 

@@ -49,7 +49,7 @@ def _write(path: Path, lab: Lab) -> None:
 
 
 def _is_kernel_lab(path: Path) -> bool:
-    """A submission may have been renamed, or may not parse, so this looks at its text first."""
+    """Tell the labs apart by searching the text, as a file may be renamed or may not parse."""
     text = path.read_bytes()
     if re.search(rb"^class BlockPool\b", text, re.MULTILINE):
         return False
@@ -67,6 +67,7 @@ def _as_json(results: list[Result]) -> str:
 
 
 def _summary(path: Path, lab: Lab, results: list[Result]) -> str:
+    """A line for each stage, the command to run the model if it can run, and the first failure."""
     lines = [f"{result.number}. {result.stage.name:30}{result.verdict}" for result in results]
     failure = first_failure(results)
     if failure is None:

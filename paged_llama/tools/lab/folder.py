@@ -1,8 +1,9 @@
-"""Running other commands inside a lab folder.
+"""Clear errors for commands that are run inside a lab folder.
 
-There, `python -m paged_llama` imports the student's llama3-paged.py in place of the original. That
-file may be unfinished, or may have been written by an earlier release. A command that needs
-something which it lacks gets one message, where it would have ended in a traceback.
+In a lab folder, `python -m paged_llama` imports the student's llama3-paged.py in place of the
+original. That file may be unfinished, or may come from an earlier release, so it can lack a part
+that a command needs. A "part" is a function, a function's argument or an attribute.
+__main__.py runs every command inside `explain_missing_parts`.
 """
 
 import argparse
@@ -18,10 +19,10 @@ from paged_llama.tools.lab.blank import functions
 from paged_llama.tools.lab.stages import PAGED
 
 # These commands never import the paged script.
-INDEPENDENT = {"lab", "vattention"}
+COMMANDS_WITHOUT_SCRIPT = {"lab", "vattention"}
 
-# What a lesson needs beyond a finished lab: parts that the first labs did not have, and helpers
-# that it overrides, which a student may have done without.
+# Parts that a lesson needs and that even a finished lab may lack: arguments added in later
+# releases, and optional helpers that the lesson overrides. `_parts` describes the notation.
 LESSON_NEEDS = {
     "graphs": ["KVCache.compute(batch)"],
     "parallel": ["KVCache.compute(batch)"],
@@ -32,20 +33,32 @@ LESSON_NEEDS = {
 
 @contextmanager
 def explain_missing_parts(args: argparse.Namespace) -> Iterator[None]:
-    """Run a command in this context. Outside a lab folder, it does nothing."""
+    """Turn a command's failure on a student's incomplete llama3-paged.py into a BadInput.
+
+    Before the command runs, this refuses a script that does not parse, has a required function
+    unwritten, or lacks a part in LESSON_NEEDS. While the command runs, this catches two errors:
+
+    - a NotImplementedError raised in the student's script, by a function that is still blank;
+    - an AttributeError for a name that the original script defines and the student's does not.
+
+    In place of a traceback, the user sees one line, such as "`compare` would run PATH in place of
+    the original, and its BlockPool.allocate is not written yet. To use the original script, run the
+    command from another folder". All other errors pass through unchanged. Outside a lab folder,
+    and for commands that never import the script, this does nothing.
+    """
     path = _students_script()
-    if path is None or args.command in INDEPENDENT:
+    if path is None or args.command in COMMANDS_WITHOUT_SCRIPT:
         yield
         return
 
     lesson = getattr(args, "lesson", None) or args.command  # `replay` can show a lesson
-    problem = _problem_beforehand(path, lesson)
+    problem = _problem_in_source(path, lesson)
     if problem is None:
         try:
             yield
             return
         except (NotImplementedError, AttributeError) as error:
-            problem = _problem_behind(error, path)
+            problem = _problem_from_error(error, path)
             if problem is None:
                 raise
     raise BadInput(
@@ -54,8 +67,8 @@ def explain_missing_parts(args: argparse.Namespace) -> Iterator[None]:
     )
 
 
-def _problem_beforehand(path: Path, lesson: str) -> str | None:
-    """What the script lacks that the command is sure to need, if anything."""
+def _problem_in_source(path: Path, lesson: str) -> str | None:
+    """Why the command cannot run on this script, judging by its source alone. None if it can."""
     source = path.read_bytes()
     try:
         parts = _parts(source)
@@ -72,8 +85,8 @@ def _problem_beforehand(path: Path, lesson: str) -> str | None:
     return None
 
 
-def _problem_behind(error: NotImplementedError | AttributeError, path: Path) -> str | None:
-    """The missing part that caused an error. Any other fault keeps its traceback."""
+def _problem_from_error(error: NotImplementedError | AttributeError, path: Path) -> str | None:
+    """Describe the missing part that caused `error`. None if the error has another cause."""
     if isinstance(error, NotImplementedError):
         innermost = traceback.extract_tb(error.__traceback__)[-1]
         if Path(innermost.filename) == path:
@@ -96,13 +109,13 @@ def _students_script() -> Path | None:
 
 
 def _required_functions() -> list[str]:
-    """Those that a student must write. Helpers are optional."""
+    """The functions that a student must write. Helpers are optional, and are left out."""
     contracts = [contract for stage in PAGED.stages for contract in stage.contracts]
     return [contract.function for contract in contracts if not contract.helper]
 
 
 def _unwritten(source: bytes) -> set[str]:
-    """The functions that still hold only their contract and its `raise`."""
+    """The functions whose body is still a docstring and `raise NotImplementedError`."""
     return {
         name
         for name, function in functions(source).items()

@@ -1,4 +1,8 @@
-"""Grading a file in a process of its own, so that a crash or a hang there is only a failure."""
+"""Grades a student's file in a separate process (worker.py).
+
+If the student's code crashes, hangs or uses too much memory, only the worker ends, and the stage is
+reported as failed. command.py and runner.py call `grade`.
+"""
 
 import json
 import os
@@ -15,7 +19,7 @@ import psutil
 
 from paged_llama.cli import signals
 from paged_llama.tools.lab.stages import PACKAGE, Lab, Stage
-from paged_llama.tools.lab.student import PLACES_SHOWN, UNWRITTEN, Place
+from paged_llama.tools.lab.student import SOURCE_LINES_SHOWN, UNWRITTEN, SourceLine
 
 MAX_SECONDS = 60  # for one check, which takes well under a second
 MAX_MEMORY = 2 * 10**9  # bytes, of which Python and torch take a few hundred million
@@ -25,7 +29,7 @@ MAX_MEMORY = 2 * 10**9  # bytes, of which Python and torch take a few hundred mi
 class Result:
     number: int  # of the stage, from 1
     stage: Stage
-    message: str  # why it fails, or nothing if it passes
+    message: str  # the report of the failure; empty if the stage passes
 
     @property
     def passed(self) -> bool:
@@ -65,7 +69,7 @@ def _run_worker(path: Path, lab: Lab) -> list[str]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         with psutil.Popen(
             [*worker, str(path), lab.name, folder, str(MAX_SECONDS)],
-            cwd=PACKAGE.parent,  # where it finds this very package
+            cwd=PACKAGE.parent,  # so that the worker imports this copy of the package
             env=os.environ | {"PYTHONBREAKPOINT": "0", "OMP_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -85,23 +89,27 @@ def _run_worker(path: Path, lab: Lab) -> list[str]:
 
 def _wait_within_memory(process: psutil.Popen) -> bool:
     """Wait for the worker to end. Returns True if it had to be stopped for its use of memory."""
-    family: list[psutil.Process] = [process]
+    processes: list[psutil.Process] = [process]
     try:
         while process.poll() is None:
-            with suppress(psutil.Error):  # it may end at any moment
-                family = [*process.children(), process]  # on Windows, a launcher starts Python
-                if sum(member.memory_info().rss for member in family) > MAX_MEMORY:
+            with suppress(psutil.Error):  # a process may end while it is being measured
+                # On Windows, `process` can be a launcher, and Python is its child.
+                processes = [*process.children(), process]
+                if sum(each.memory_info().rss for each in processes) > MAX_MEMORY:
                     return True
             time.sleep(0.02)
         return False
     finally:
-        for member in family:
+        for each in processes:
             with suppress(psutil.Error):
-                member.terminate()
+                each.terminate()
 
 
 def _describe_early_end(path: Path, stack: str, out_of_memory: bool) -> str:
-    """`stack` is faulthandler's dump, which lists the innermost call first."""
+    """The message for the stage in which the worker died.
+
+    `stack` is faulthandler's dump, which lists the innermost call first.
+    """
     if stack.startswith("Timeout"):
         cause = f"a call that did not return in {MAX_SECONDS} s"
     elif out_of_memory:
@@ -110,6 +118,6 @@ def _describe_early_end(path: Path, stack: str, out_of_memory: bool) -> str:
         cause = "the end of Python's process"
     lines = ["running your code", "", f"Stopped by {cause}"]
     calls = re.findall(rf'{re.escape(path.name)}", line (\d+) in (\S+)', stack)
-    for line, function in reversed(calls[:PLACES_SHOWN]):
-        lines.append(f"  {Place(str(path), int(line), function)}")
+    for line, function in reversed(calls[:SOURCE_LINES_SHOWN]):
+        lines.append(f"  {SourceLine(str(path), int(line), function)}")
     return "\n".join(lines)

@@ -1,4 +1,8 @@
-"""The text that tells a student how a check failed."""
+"""The text that tells a student how a check failed. worker.py calls `report`.
+
+A report shows the calls that the check made, the state before and after the last call, what that
+call printed, and either the expected and actual results or the exception.
+"""
 
 from paged_llama.tools.lab.case import Case, Mismatch
 from paged_llama.tools.lab.student import UNWRITTEN, Stopped
@@ -9,9 +13,9 @@ PRINTED_LINES_SHOWN = 12
 
 
 def report(title: str, case: Case, error: BaseException) -> str:
-    places = case.student.places(error)
-    if isinstance(error, NotImplementedError) and places:
-        return f"{UNWRITTEN}: {places[-1].function}, at line {places[-1].line}"
+    source_lines = case.student.source_lines(error)
+    if isinstance(error, NotImplementedError) and source_lines:
+        return f"{UNWRITTEN}: {source_lines[-1].function}, at line {source_lines[-1].line}"
 
     printed = case.student.printed().splitlines()[-PRINTED_LINES_SHOWN:]
     lines = [title]
@@ -24,7 +28,7 @@ def report(title: str, case: Case, error: BaseException) -> str:
         lines.append(f"Got:      {error.got}")
     else:
         lines.append(f"Stopped by {_describe(error)}")
-        lines += [f"  {place}" for place in places]
+        lines += [f"  {line}" for line in source_lines]
     return "\n".join(lines)
 
 
@@ -36,7 +40,7 @@ def _section(heading: str, lines: list[str]) -> list[str]:
 
 def _shortened(calls: list[str]) -> list[str]:
     hidden = len(calls) - FIRST_CALLS_SHOWN - LAST_CALLS_SHOWN
-    if hidden < 2:
+    if hidden < 2:  # a note in place of a single call would save nothing
         return calls
     return [*calls[:FIRST_CALLS_SHOWN], f"... {hidden} more calls ...", *calls[-LAST_CALLS_SHOWN:]]
 
@@ -45,7 +49,7 @@ def _states(case: Case) -> list[str]:
     before = _section("Before the last call:", case.state_before)
     try:
         state_after = case.describe_state()
-    except Exception:  # the student's code has removed or replaced what would be described
+    except Exception:  # the student's code may have broken an attribute that is described
         return before
     if state_after == case.state_before:
         return _section("Before and after the last call:", state_after)

@@ -1,7 +1,7 @@
-"""Running the real model on as much of a student's file as passes.
+"""Runs the real model when a student runs their lab file, after grading the file's stages.
 
-Every lab file ends by calling `main` or `kernel` with its `__name__`. Students' folders outlive a
-release, so those two calls must never change.
+Every lab file ends by calling `main` or `kernel` with its `__name__`. Students keep their files
+across releases, so the names and arguments of those two functions must never change.
 """
 
 import sys
@@ -24,7 +24,7 @@ from paged_llama.tools.lab.stages import KERNEL, PAGED, Lab
 
 
 def main(module: str) -> NoReturn:
-    """Run the student's script, which is the module of this name."""
+    """Run the student's paged script. Until the sharing stages pass, it uses a plain BlockPool."""
     script = sys.modules[module]
     generate = script.generate
     with cli.guard():
@@ -41,19 +41,22 @@ def main(module: str) -> NoReturn:
 
 
 def kernel(module: str) -> NoReturn:
-    """Run the original script, with the module of this name as its attention."""
+    """Run the original paged script, with the student's blockwise.py as its attention."""
     sys.argv.insert(1, "--attention=blockwise")
     with cli.guard():
-        parse_script("paged")  # so that a bad flag is reported before the wait for the checks
+        parse_script("paged")  # only validates the flags, so that a bad one is reported at once
         _check_stages(KERNEL)
-    # Without this, an import would find the first lab's script, which may be blank.
+    # Import the original script, not a llama3-paged.py in the student's folder, which may be blank.
     sys.path.insert(0, str(PAGED.source.parent))
     BACKENDS["blockwise"] = replace(BACKENDS["blockwise"], module=module)
     cli.main("paged")
 
 
 def _check_stages(lab: Lab) -> Result | None:
-    """The first stage that fails, if any. It is an error unless the model can run without it."""
+    """Grade the running file. Raises BadInput if a stage that the model needs fails.
+
+    Otherwise returns the first sharing stage that fails, or None if every stage passes.
+    """
     path = Path(sys.argv[0])
     note("checking the stages first, which takes a few seconds")
     failure = first_failure(grade(path, lab))
@@ -70,7 +73,8 @@ def _reason(failure: Result) -> str:
 def _generate_without_sharing(script: ModuleType, run: Run) -> Iterator[object]:
     """The script's `generate`, with a plain BlockPool in place of its BlockManager."""
 
-    # The pool is exchanged here, as the first labs' `start` has no argument for its class.
+    # In labs from early releases, `start` has no argument for the pool's class. So this stands in
+    # for the scheduler's class, and replaces the pool that `start` passes to it.
     def make_scheduler(unused_manager: object, max_batch_tokens: int, max_running: int) -> object:
         pool = script.BlockPool(run.num_blocks, run.block_size)
         return script.Scheduler(pool, max_batch_tokens, max_running)

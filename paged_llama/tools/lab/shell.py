@@ -15,6 +15,7 @@ def check_command(path: Path, lab: Lab) -> str:
 
 
 def run_command(path: Path, lab: Lab, sharing: bool) -> str:
+    """The command that runs the model. `sharing` says whether the stages about sharing pass."""
     flags = lab.run_flags
     if not sharing:  # a second sample needs a fork
         flags = flags.replace(" --samples 2", "")

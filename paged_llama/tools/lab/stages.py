@@ -1,4 +1,4 @@
-"""The two labs, and the stages of each."""
+"""The two labs and their stages. contracts.py has each stage's text, and checks/ has its tests."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +14,8 @@ PACKAGE = Path(__file__).parents[2]
 class Stage:
     name: str
     minutes: int  # a rough guess, for someone who has read the guide
-    contracts: tuple[Contract, ...] = ()
-    sharing: bool = False  # it belongs to the script's part 3, without which the model still runs
+    contracts: tuple[Contract, ...] = ()  # the functions to write; none if it extends earlier ones
+    sharing: bool = False  # a stage about sharing blocks; the model can run without it
 
 
 @dataclass(frozen=True)
@@ -23,22 +23,24 @@ class Lab:
     name: str
     source: Path  # the finished file, from which the student's is made
     stages: tuple[Stage, ...]
-    advice: str  # for the top of the student's file
+    advice: str  # a comment for the top of the student's file
     entry_point: str  # the function in runner.py that the student's file ends by calling
-    run_flags: str  # for a run of the model that uses every stage
+    run_flags: str  # the script's flags for a run that uses every stage
 
 
 PAGED = Lab(
     name="paged",
     source=PACKAGE.parent / "llama3-paged.py",
     stages=(
-        Stage("blocks needed", 2, contracts.BLOCKS_NEEDED),
-        Stage("allocate and release", 10, contracts.ALLOCATE_AND_RELEASE),
-        Stage("address translation", 3, contracts.ADDRESS_TRANSLATION),
-        Stage("attention through the table", 20, contracts.ATTENTION),
-        Stage("scheduling with preemption", 40, contracts.SCHEDULING),
-        Stage("fork with copy-on-write", 30, contracts.COPY_ON_WRITE, sharing=True),
-        Stage("the prefix cache", 45, contracts.PREFIX_CACHE, sharing=True),
+        Stage("blocks needed", minutes=2, contracts=contracts.BLOCKS_NEEDED),
+        Stage("allocate and release", minutes=10, contracts=contracts.ALLOCATE_AND_RELEASE),
+        Stage("address translation", minutes=3, contracts=contracts.ADDRESS_TRANSLATION),
+        Stage("attention through the table", minutes=20, contracts=contracts.ATTENTION),
+        Stage("scheduling with preemption", minutes=40, contracts=contracts.SCHEDULING),
+        Stage(
+            "fork with copy-on-write", minutes=30, contracts=contracts.COPY_ON_WRITE, sharing=True
+        ),
+        Stage("the prefix cache", minutes=45, contracts=contracts.PREFIX_CACHE, sharing=True),
     ),
     advice="""
         Read all of a stage's contracts first, as a function often comes before its helpers.
@@ -56,10 +58,10 @@ KERNEL = Lab(
     name="kernel",
     source=PACKAGE / "kernels" / "blockwise.py",
     stages=(
-        Stage("one block", 10, contracts.BLOCKWISE),
-        Stage("several blocks", 20),
-        Stage("causal, and part-filled", 15),
-        Stage("grouped queries", 5),
+        Stage("one block", minutes=10, contracts=contracts.BLOCKWISE),
+        Stage("several blocks", minutes=20),
+        Stage("causal, and part-filled", minutes=15),
+        Stage("grouped queries", minutes=5),
     ),
     advice="All four stages are one function, `attend`, which grows. The guide has the arithmetic.",
     entry_point="kernel",

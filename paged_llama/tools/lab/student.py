@@ -1,4 +1,8 @@
-"""Loading and calling a student's code, which may loop for ever or print without end."""
+"""Loads and calls a student's code, with limits on its loops and on how much it prints.
+
+worker.py loads a `StudentFile`, and each check calls into it through a `Case` (case.py). The limits
+on time and memory are in grader.py.
+"""
 
 import ast
 import io
@@ -16,9 +20,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-MAX_TURNS = 10_000  # of one loop. A limit in seconds would let a slow machine change a grade.
+# For each loop. Unlike a limit in seconds, a count gives the same grade on a slow machine.
+MAX_ITERATIONS = 10_000
 MAX_PRINTED = 100_000  # bytes, in one call
-PLACES_SHOWN = 4  # how many of the student's lines a report shows for an error
+SOURCE_LINES_SHOWN = 4  # how many of the student's lines a report shows for an error
 UNWRITTEN = "not written yet"  # how the message of a stage that is still blank begins
 
 T = TypeVar("T")
@@ -29,7 +34,7 @@ class Stopped(BaseException):
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLine:
     """A line of the student's file."""
 
     path: str
@@ -46,22 +51,22 @@ class Place:
 class StudentFile:
     def __init__(self, path: str) -> None:
         self.path = path
-        self.names: dict[str, Any] = {}  # the file's globals, once it is loaded
+        self.namespace: dict[str, Any] = {}  # the file's globals, once it is loaded
         self._output = _LimitedOutput()
 
     def load(self) -> None:
         """Run the file as a module, with a limit on each of its loops."""
         source = Path(self.path).read_bytes()
-        if b"\0" in source[:8]:
+        if b"\0" in source[:8]:  # in UTF-16, every ASCII character has a zero byte
             raise Stopped("the file's encoding: Python cannot read UTF-16, so save it as UTF-8")
         tree = _LimitLoops().visit(ast.parse(source, self.path))
         code = compile(ast.fix_missing_locations(tree), self.path, "exec")
 
         module = ModuleType("student")
         sys.modules["student"] = module  # @dataclass looks for a class's module there
-        self.names = vars(module)
-        self.names.update(__file__=self.path, __limited__=_limited)
-        self.call(lambda: exec(code, self.names))
+        self.namespace = vars(module)
+        self.namespace.update(__file__=self.path, __limited__=_limited)
+        self.call(lambda: exec(code, self.namespace))
 
     def call(self, function: Callable[[], T]) -> T:
         """Call something that runs the student's code, and keep what it prints."""
@@ -74,19 +79,21 @@ class StudentFile:
         """What the latest call printed."""
         return self._output.getvalue().decode(errors="replace")
 
-    def places(self, error: BaseException) -> list[Place]:
+    def source_lines(self, error: BaseException) -> list[SourceLine]:
         """The student's lines that led to an error, with the innermost last."""
         if isinstance(error, SyntaxError) and error.filename == self.path:
-            return [Place(self.path, error.lineno or 1)]
-        places = [
-            Place(self.path, line, frame.f_code.co_name)
+            return [SourceLine(self.path, error.lineno or 1)]
+        source_lines = [
+            SourceLine(self.path, line, frame.f_code.co_name)
             for frame, line in traceback.walk_tb(error.__traceback__)
             if frame.f_code.co_filename == self.path
         ]
-        return places[-PLACES_SHOWN:]
+        return source_lines[-SOURCE_LINES_SHOWN:]
 
 
 class _LimitedOutput(io.BytesIO):
+    """A buffer for stdout and stderr that raises Stopped when it is full."""
+
     def clear(self) -> None:
         self.seek(0)
         self.truncate()
@@ -101,14 +108,15 @@ class _LimitedOutput(io.BytesIO):
 
 
 def _limited(items: Iterable[object] = repeat(None)) -> Iterator[object]:
-    for turn, item in enumerate(items):
-        if turn == MAX_TURNS:
-            raise Stopped(f"an endless loop, it seems: it went round {MAX_TURNS:,} times")
+    """Yield the items, and raise Stopped at the limit. With no argument, it serves as a counter."""
+    for iteration, item in enumerate(items):
+        if iteration == MAX_ITERATIONS:
+            raise Stopped(f"an endless loop, it seems: it went round {MAX_ITERATIONS:,} times")
         yield item
 
 
 class _LimitLoops(ast.NodeTransformer):
-    """Rewrites each loop so that it counts its turns with `_limited`.
+    """Rewrites each loop so that it counts its iterations with `_limited`.
 
     sys.settrace would be slower, and before Python 3.12 it never sees `while True: pass`.
     """
@@ -123,11 +131,11 @@ class _LimitLoops(ast.NodeTransformer):
     visit_comprehension = visit_For
 
     def visit_While(self, node: ast.While) -> list[ast.AST]:
-        """Start a counter before the loop, and advance it first thing in the loop's body."""
+        """Create a counter before the loop, and advance it at the top of the loop's body."""
         self.generic_visit(node)
-        counter = f"__turns_{node.lineno}__"
+        counter = f"__iterations_{node.lineno}__"
         added = ast.parse(f"{counter} = __limited__(); {counter}.__next__()")
-        for part in ast.walk(added):
+        for part in ast.walk(added):  # so that an error points at the student's `while` line
             ast.copy_location(part, node.test)
         start, advance = added.body
         node.body.insert(0, advance)

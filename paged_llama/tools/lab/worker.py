@@ -25,7 +25,7 @@ def messages(path: str, lab: Lab, before_check: Callable[[], None] = lambda: Non
     student = StudentFile(path)
     try:
         student.load()
-    except BaseException as error:  # which includes a call of sys.exit
+    except BaseException as error:  # includes SystemExit and Stopped
         message = report("loading the file", Case(student), error)
         yield from [message] * len(lab.stages)
         return
@@ -40,13 +40,13 @@ def messages(path: str, lab: Lab, before_check: Callable[[], None] = lambda: Non
 
 
 def run_check(check: Check, student: StudentFile) -> str:
-    """The report of a failure, or "". Of several random cases that fail, it is the shortest."""
+    """Run a check with each seed. Returns the report of the shortest failure, or ""."""
     failures = []
     for seed in range(check.seeds):
         case = Case(student, seed)
         try:
             check.run(case)
-        except BaseException as error:  # which includes a call of sys.exit
+        except BaseException as error:  # includes SystemExit and Stopped
             failures.append((len(case.calls), report(check.title, case, error)))
     if not failures:
         return ""

@@ -1,4 +1,4 @@
-"""Two ways to hand out contiguous ranges of slots, which is all a cache without paging can use."""
+"""Two allocators of contiguous ranges of slots, for the policies in contiguous.py."""
 
 from typing import Protocol
 
@@ -7,7 +7,7 @@ class Allocator(Protocol):
     def __init__(self, slots: int) -> None: ...
 
     def rounded(self, slots: int) -> int:
-        """The length of the range that a request for so many slots gets."""
+        """The length of the range that `allocate(slots)` would take."""
 
     def allocate(self, slots: int) -> int | None:
         """Take a range of at least `slots` and return its start, or None if there is no room."""
@@ -95,7 +95,7 @@ class FirstFit:
         if end in self.gaps:  # merge with the gap that follows
             end = self.gaps.pop(end)
         for gap_start, gap_end in self.gaps.items():
-            if gap_end == start:  # and with the gap before
+            if gap_end == start:  # merge with the gap that precedes
                 start = gap_start
                 break
         self.gaps[start] = end

@@ -11,7 +11,7 @@ from paged_llama.tools.simulate.setup import Setup
 Lines = dict[str, str]  # label -> text
 
 
-def show_arithmetic(setup: Setup, fit: Capacity) -> str:
+def show_arithmetic(setup: Setup, chats: Capacity) -> str:
     lines: Lines = {}
     if setup.weights:
         lines["Weights"] = setup.weights.explanation
@@ -20,13 +20,14 @@ def show_arithmetic(setup: Setup, fit: Capacity) -> str:
     else:
         lines["KV cache"] = format_size(setup.kv_memory)
     lines |= _slot_lines(setup)
-    lines |= _chat_lines(setup, fit)
+    lines |= _chat_lines(setup, chats)
 
-    question = f"How many chats of {fit.chat_tokens:,} tokens fit with {setup.model}?"
+    question = f"How many chats of {chats.chat_tokens:,} tokens fit with {setup.model}?"
     return "\n".join([question, *(f"  {label:<9}  {text}" for label, text in lines.items())])
 
 
 def _gpu_lines(budget: GpuBudget) -> Lines:
+    """From the GPUs' memory to the size of the cache."""
     memory = f"{budget.memory / GIB:.1f} GiB = {format_size(budget.memory)}"
     usable = format_size(budget.usable)
     step = f"{budget.step.tokens:,} tokens, {budget.step.sequences:,} sequences"
@@ -42,15 +43,16 @@ def _gpu_lines(budget: GpuBudget) -> Lines:
 
 
 def _slot_lines(setup: Setup) -> Lines:
+    """From the size of the cache to its number of slots."""
     config = setup.config
     if config.latent:
         numbers = f"{config.layers} layers x a latent of {config.latent}"
     else:
         numbers = f"2 x {config.layers} layers x {config.kv_heads} KV heads x {config.head_dim}"
-    token = f"{setup.kv_bytes_per_number} bytes = {setup.kv_bytes_per_token:,} bytes"
-    lines = {"A token": f"{numbers} x {token}"}
+    total = f"{setup.kv_bytes_per_number} bytes = {setup.kv_bytes_per_token:,} bytes"
+    lines = {"A token": f"{numbers} x {total}"}
 
-    if setup.slot_bytes > setup.kv_bytes_per_token:  # the heads do not divide over the GPUs
+    if setup.slot_bytes > setup.kv_bytes_per_token:  # the heads do not divide evenly over the GPUs
         heads = capacity.cached_heads(config)
         fullest = capacity.heads_on_fullest_gpu(config, setup.gpus)
         part = "a copy" if heads == 1 else f"{fullest} of {heads} KV heads"
@@ -60,10 +62,11 @@ def _slot_lines(setup: Setup) -> Lines:
     return lines
 
 
-def _chat_lines(setup: Setup, fit: Capacity) -> Lines:
+def _chat_lines(setup: Setup, chats: Capacity) -> Lines:
+    """From the slots to the number of chats, without paging and with it."""
     config = setup.config
-    chat_blocks = math.ceil(fit.chat_tokens / setup.block_size)
-    blocks = f"{setup.slots:,} / {setup.block_size:,} = {fit.blocks:,}"
+    chat_blocks = math.ceil(chats.chat_tokens / setup.block_size)
+    blocks = f"{setup.slots:,} / {setup.block_size:,} = {chats.blocks:,}"
     lines = {"Blocks": f"{blocks}, and a chat takes {chat_blocks:,}"}
 
     reservation = f"a context of {setup.context:,}"
@@ -71,13 +74,15 @@ def _chat_lines(setup: Setup, fit: Capacity) -> Lines:
         windowed = config.windowed_layers
         in_window = capacity.blocks_in_window(config, chat_blocks, setup.block_size)
         total = f"{config.layers - windowed} x {chat_blocks:,} + {windowed} x {in_window:,}"
-        mean = f"({total}) / {config.layers} = {fit.blocks_per_chat:,}"
+        mean = f"({total}) / {config.layers} = {chats.blocks_per_chat:,}"
         lines["Window"] = f"{windowed} layers keep {config.window:,} tokens, so {mean}"
         reservation = f"{capacity.reserved_slots(config, setup.context):,} for {reservation}"
 
-    lines["Reserved"] = f"{setup.slots:,} slots / {reservation} = {fit.reserved_requests:,} at once"
-    if not fit.reserved_requests:
+    lines["Reserved"] = (
+        f"{setup.slots:,} slots / {reservation} = {chats.reserved_requests:,} at once"
+    )
+    if not chats.reserved_requests:
         lines["Reserved"] += " (try a smaller --max-seq-len)"
-    paged = f"{fit.blocks:,} blocks / {fit.blocks_per_chat:,}"
-    lines["Paged"] = f"{paged} = {fit.paged_requests:,} at once"
+    paged = f"{chats.blocks:,} blocks / {chats.blocks_per_chat:,}"
+    lines["Paged"] = f"{paged} = {chats.paged_requests:,} at once"
     return lines

@@ -1,7 +1,8 @@
 """How much KV cache a set of GPUs has room for, and how many chats fit in it.
 
-This is arithmetic, and nothing here is simulated. A GPU is divided as vLLM divides it: a share of
-its memory is used, and the cache gets what the weights and a step's working memory leave of that.
+Memory is divided as in vLLM. A fixed share of each GPU is usable. The weights, a step's activations
+and NCCL's buffers are subtracted from that share, and the cache gets the rest. Nothing here is
+simulated. setup.py applies these formulas, and arithmetic.py prints them.
 """
 
 import math
@@ -10,11 +11,11 @@ from dataclasses import dataclass
 from paged_llama.model.config import Config
 from paged_llama.tools.simulate.cards import GIB
 
-DEFAULT_UTILIZATION = 0.9  # vLLM's
+DEFAULT_UTILIZATION = 0.9  # vLLM's default
 # Top-p sampling sorts each sequence's logits. It holds them in float32 before and after, with two
-# sets of 64-bit indices and the sort's scratch space. vLLM's logs for one GPU come to about this.
+# sets of 64-bit indices and the sort's scratch space. The figure is read from vLLM's logs.
 SAMPLING_BYTES_PER_LOGIT = 40
-# What a second GPU adds to each one's memory outside torch, as measured in vLLM's PR 10511.
+# With several GPUs, each holds this much in communication buffers (measured in vLLM's PR 10511).
 NCCL_BYTES = round(1.8 * GIB)
 
 
@@ -30,14 +31,14 @@ class LargestStep:
 
 
 def largest_step(gpu_memory: int, gpu_name: str | None) -> LargestStep:
-    """The defaults of vLLM's server, which allows larger steps on an H100 and its like."""
+    """The defaults of vLLM's server, which allows larger steps on large GPUs, except the A100."""
     if gpu_memory >= 70 * GIB and gpu_name != "a100-80gb":
         return LargestStep(tokens=8192, sequences=1024)
     return LargestStep(tokens=2048, sequences=256)
 
 
 def activation_bytes(config: Config, step: LargestStep, gpus: int, bytes_per_number: int) -> int:
-    """A step's peak on each GPU. It comes either in a layer's MLP or, later, in sampling."""
+    """A step's peak working memory on each GPU: the larger of an MLP's and the sampler's."""
     # The MLP's gate, its up projection and their product are split over the GPUs. The residual
     # stream and a few vectors of its width are not.
     numbers_per_token = 3 * config.hidden // gpus + 4 * config.dim
@@ -48,6 +49,8 @@ def activation_bytes(config: Config, step: LargestStep, gpus: int, bytes_per_num
 
 @dataclass(frozen=True)
 class GpuBudget:
+    """How the GPUs' memory is divided. Sizes are in bytes."""
+
     gpus: int
     memory: int  # of each GPU
     utilization: float  # the share of that memory to be used
@@ -57,7 +60,7 @@ class GpuBudget:
 
     @property
     def usable(self) -> int:
-        """On each GPU."""
+        """The memory that may be used on each GPU."""
         return round(self.memory * self.utilization)
 
     @property
@@ -67,12 +70,12 @@ class GpuBudget:
 
     @property
     def kept_back(self) -> int:
-        """On each GPU."""
+        """The usable memory on each GPU that holds neither weights nor cache."""
         return self.activations + self.nccl
 
     @property
     def kv_memory(self) -> int:
-        """Over all the GPUs. It is negative if the model does not fit."""
+        """The cache's size over all the GPUs. It is negative if the model does not fit."""
         return self.gpus * (self.usable - self.kept_back) - self.weights
 
 
@@ -80,23 +83,26 @@ class GpuBudget:
 
 
 def cached_heads(config: Config) -> int:
-    """With latent attention, all the query heads read the same cached vector."""
+    """The heads that a layer caches. With latent attention, all query heads read one vector."""
     return 1 if config.latent else config.kv_heads
 
 
 def token_bytes(config: Config, bytes_per_number: int) -> int:
-    """What one token takes in one copy of the cache."""
+    """The bytes of one token's keys and values, or of its latent vectors, over all layers."""
     keys_and_values = 2 * config.kv_heads * config.head_dim
     return config.layers * (config.latent or keys_and_values) * bytes_per_number
 
 
 def heads_on_fullest_gpu(config: Config, gpus: int) -> int:
-    """With more GPUs than KV heads, each GPU still holds a copy of one."""
+    """The most KV heads on any GPU. With more GPUs than heads, each GPU holds a copy of a head."""
     return math.ceil(cached_heads(config) / gpus)
 
 
 def slot_bytes(config: Config, bytes_per_number: int, gpus: int) -> int:
-    """What one token costs of all the GPUs' memory, given that the fullest one runs out first."""
+    """The bytes that one token costs over all the GPUs.
+
+    The GPU with the most heads runs out first, so every GPU is counted as holding that many.
+    """
     per_head = token_bytes(config, bytes_per_number) // cached_heads(config)
     return gpus * heads_on_fullest_gpu(config, gpus) * per_head
 
@@ -119,18 +125,20 @@ def window_applies(config: Config, context: int) -> bool:
 
 
 def blocks_in_window(config: Config, chat_blocks: int, block_size: int) -> int:
-    """The most blocks that a window touches. It may begin in the middle of one."""
+    """The most blocks that a sliding window can touch."""
+    # At worst, the window's first token is alone in a block, and the other tokens follow it.
     return min(chat_blocks, math.ceil((config.window - 1) / block_size) + 1)
 
 
 def mean_over_layers(config: Config, in_full_layer: int, in_windowed_layer: int) -> int:
+    """The mean, rounded up, of a size that differs between full and sliding-window layers."""
     full_layers = config.layers - config.windowed_layers
     total = full_layers * in_full_layer + config.windowed_layers * in_windowed_layer
     return math.ceil(total / config.layers)
 
 
 def reserved_slots(config: Config, context: int) -> int:
-    """What a request sets aside without paging."""
+    """The slots that a request reserves without paging."""
     if window_applies(config, context):
         return mean_over_layers(config, context, config.window)
     return context

@@ -28,4 +28,4 @@ CARDS = {
     "h100": Card(memory_gib=79.2, bandwidth=3350, peak=989),
     "h200": Card(memory_gib=139.8, bandwidth=4800, peak=989),
 }
-DEFAULT_CARD = "a100-40gb"  # the PagedAttention paper's
+DEFAULT_CARD = "a100-40gb"  # the GPU in the PagedAttention paper

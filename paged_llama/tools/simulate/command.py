@@ -1,10 +1,10 @@
-"""Where does the KV cache go, and what if? The PagedAttention paper's experiments, with no model.
+"""The `simulate` command: the PagedAttention paper's experiments on memory, with no model.
 
 Memory use depends only on how long prompts and answers are, so real lengths and the real scheduler
 are enough to measure it. A contiguous cache loses memory in three ways: slots reserved for tokens
 still to come, slots that are never used because the answer ends early, and external fragmentation
-in the allocator. Even an oracle that knows every answer's length escapes only the second. Paging
-confines the first two to each request's last block, and pays for it with preemptions.
+in the allocator. Even an oracle that knows every answer's length avoids only the never-used
+slots. Paging confines all waste to each request's last block, at the cost of preemptions.
 
     python -m paged_llama simulate --plot memory.png
 """
@@ -28,7 +28,7 @@ from paged_llama.tools.simulate.experiment import Experiment, Schedulers
 from paged_llama.tools.simulate.settings import Settings, settings_from
 from paged_llama.tools.simulate.setup import Setup, build_setup
 
-SCRIPT_REQUESTS = 49  # as many as the demo runs
+SCRIPT_REQUESTS = 49  # the default N for --scripts: as many requests as the demo runs
 
 
 def main(args: argparse.Namespace) -> int:
@@ -43,12 +43,16 @@ def main(args: argparse.Namespace) -> int:
 
 
 def report_capacity(settings: Settings, chat_tokens: int) -> None:
+    """--chat-tokens: calculate how many chats of that length fit."""
     setup = build_setup(settings, chat_tokens)
-    fit = capacity_of(setup, chat_tokens)
-    report(settings, setup_fields(settings, setup, fit), show_arithmetic(setup, fit))
+    capacity = capacity_of(setup, chat_tokens)
+    print_report(
+        settings, setup_fields(settings, setup, capacity), show_arithmetic(setup, capacity)
+    )
 
 
 def report_scripts(settings: Settings) -> None:
+    """--scripts: predict what the naive and paged scripts would print."""
     count = settings.count or SCRIPT_REQUESTS
     rows = workload.read_rows(settings, count)
     setup = build_setup(settings, workload.longest_request(rows))
@@ -64,10 +68,11 @@ def report_scripts(settings: Settings) -> None:
         scripts.show_forecast(forecast, setup, count),
         tables.time_model(setup),
     ]
-    report(settings, fields, "\n\n".join(parts))
+    print_report(settings, fields, "\n\n".join(parts))
 
 
 def report_experiment(settings: Settings) -> None:
+    """The default: run every policy on the same requests, and compare them."""
     plots.check_path(settings.plot)
     check_output("--plot", settings.plot, inputs=[settings.lengths])
     schedulers = load_schedulers(settings.schedulers)
@@ -76,25 +81,26 @@ def report_experiment(settings: Settings) -> None:
     rows = workload.fit_rows(rows, settings, setup)
     results = Experiment(settings, setup, rows, schedulers).run()
 
-    fit = capacity_of(setup, results.mean_prompt_tokens + results.mean_output_tokens)
+    capacity = capacity_of(setup, results.mean_prompt_tokens + results.mean_output_tokens)
     text = tables.show_results(setup, results)
     if settings.changes_the_pool:
-        text = f"{show_arithmetic(setup, fit)}\n\n{text}"
-    report(settings, setup_fields(settings, setup, fit) | asdict(results), text)
+        text = f"{show_arithmetic(setup, capacity)}\n\n{text}"
+    print_report(settings, setup_fields(settings, setup, capacity) | asdict(results), text)
     if settings.plot:
         from paged_llama.tools.simulate.plot import draw  # matplotlib is slow to import
 
         plots.save(draw(setup, results), settings.plot)
 
 
-def load_schedulers(names: list[str]) -> Schedulers:
+def load_schedulers(specs: list[str]) -> Schedulers:
+    """Import each --scheduler. A class's name labels its results, so the name must be unique."""
     schedulers: Schedulers = {}
-    for name in names:
-        scheduler_cls = load_scheduler(name)
-        row = scheduler_cls.__name__
-        if row in schedulers or row.lower() in (*CONTIGUOUS, "paged"):
-            raise BadInput(f"--scheduler {name}: another policy is already called {row}")
-        schedulers[row] = scheduler_cls
+    for spec in specs:
+        scheduler_cls = load_scheduler(spec)
+        name = scheduler_cls.__name__
+        if name in schedulers or name.lower() in (*CONTIGUOUS, "paged"):
+            raise BadInput(f"--scheduler {spec}: another policy is already called {name}")
+        schedulers[name] = scheduler_cls
     return schedulers
 
 
@@ -103,8 +109,8 @@ def capacity_of(setup: Setup, chat_tokens: float) -> Capacity:
     return chats_that_fit(setup.config, setup.slots, setup.context, setup.block_size, chat_tokens)
 
 
-def setup_fields(settings: Settings, setup: Setup, fit: Capacity) -> dict[str, object]:
-    """The part of the JSON that every question has."""
+def setup_fields(settings: Settings, setup: Setup, capacity: Capacity) -> dict[str, object]:
+    """The fields of the --json output that all three reports have."""
     gpu_budget = setup.gpu_budget
     return {
         "preset": settings.preset_name,
@@ -121,14 +127,14 @@ def setup_fields(settings: Settings, setup: Setup, fit: Capacity) -> dict[str, o
         "watermark": settings.watermark,
         "victim": settings.victim,
         "prefix_cache": settings.prefix_cache,
-        "max_batch_tokens": settings.budgets[0] if settings.budgets else None,
+        "max_batch_tokens": settings.max_batch_tokens,
         "bytes_per_second": setup.roofline.bandwidth,
         "operations_per_second": setup.roofline.peak,
         "published": setup.preset.published if setup.preset else {},
         "published_rate_ratios": setup.rate_ratios,
-        "capacity": asdict(fit),
+        "capacity": asdict(capacity),
     }
 
 
-def report(settings: Settings, fields: dict[str, object], text: str) -> None:
+def print_report(settings: Settings, fields: dict[str, object], text: str) -> None:
     deliver(json.dumps(fields) if settings.json else printable(text))

@@ -1,7 +1,11 @@
-"""The PagedAttention paper's baselines, in which a request keeps one range of slots to its end.
+"""The PagedAttention paper's baselines: a request holds one range of slots until it ends.
 
-Like the paged scheduler, they serve first come, first served, and choose their batch anew at every
-step. So the way they use memory is the only difference.
+    Max     reserves the whole context, as llama3-naive.py does.
+    Pow2    reserves the prompt, plus the answer's length rounded up to a power of two.
+    Oracle  knows the answer's length in advance, and reserves exactly what is needed.
+
+Like the paged scheduler (paging.py), all three admit requests in order of arrival and form a new
+batch at every step, so only their use of memory differs. experiment.py calls `run_contiguous`.
 """
 
 from collections import defaultdict
@@ -15,7 +19,7 @@ from paged_llama.tools.simulate.roofline import Load, pairs
 
 @dataclass(frozen=True)
 class Policy:
-    slots_for: Callable[[int, int, int], int]  # what a request asks for: (prompt, answer, context)
+    slots_for: Callable[[int, int, int], int]  # (prompt, answer, context) -> slots to reserve
     allocator: type[Allocator]
 
     def fits(self, lengths: Lengths, slots: int, context: int) -> bool:
@@ -37,7 +41,7 @@ def exact_length(prompt: int, answer: int, context: int) -> int:
 
 
 CONTIGUOUS = {
-    # Its ranges are all alike, as the naive script's rows are, so there is no need to round them.
+    # All of Max's ranges have the same length, so first fit packs them with no gaps between them.
     "max": Policy(whole_context, FirstFit),
     "pow2": Policy(answer_rounded_up, BuddyAllocator),
     "oracle": Policy(exact_length, BuddyAllocator),
@@ -48,18 +52,18 @@ ORACLE_FIRST_FIT = Policy(exact_length, FirstFit)
 @dataclass(frozen=True)
 class Reservation:
     request: int  # its index in the meter's lists
-    start: int  # of its range
-    prompt: int
+    start: int  # the first slot of its range
+    prompt: int  # the prompt's length
     final: int  # the slots that it will have filled at its end
     asked: int  # the slots that it asked for
     given: int  # the slots that the allocator gave it
 
 
 class ContiguousRun:
-    """A request's first step computes its prompt, and every step gives it one token.
+    """Simulates one policy. A request's first step computes its prompt, and each step adds a token.
 
-    Nothing is ever preempted, so its last step is known when it starts. A step therefore updates a
-    few totals, and has no need to visit each running request.
+    Nothing is preempted, so a request's last step is known when it is admitted. A step therefore
+    only updates a few totals, and does not visit each running request.
     """
 
     def __init__(self, meter: Meter, policy: Policy, slots: int, context: int) -> None:
@@ -70,26 +74,32 @@ class ContiguousRun:
         self.pool = policy.allocator(slots)
         self.step_number = 0
         self.ending_at: dict[int, list[Reservation]] = defaultdict(list)  # by step number
-        # Totals over the running requests. The last three are those of their reservations.
-        self.running = 0
-        self.tokens = 0
-        self.final = 0
-        self.asked = 0
-        self.given = 0
+        self.running = 0  # requests
+        self.tokens = 0  # slots that hold a token
+        # Sums of `final`, `asked` and `given` over the running requests' reservations.
+        self.total_final = 0
+        self.total_asked = 0
+        self.total_given = 0
 
     def step(self) -> None:
         meter = self.meter
         decoding = self.running
-        self.tokens += decoding  # each of them caches one more token
+        self.tokens += decoding  # each decoding request caches one more token
         new_tokens = decoding
-        total_pairs = self.tokens
+        total_pairs = self.tokens  # a decoded token attends to every cached token of its request
 
         started = self.admit()
         for reservation in started:
             new_tokens += reservation.prompt
-            total_pairs += pairs(0, reservation.prompt)
+            total_pairs += pairs(computed=0, new=reservation.prompt)
         has_queue = meter.has_arrival()
-        seconds = meter.advance(Load(self.running, new_tokens, self.tokens, total_pairs))
+        load = Load(
+            sequences=self.running,
+            new_tokens=new_tokens,
+            cached_tokens=self.tokens,
+            pairs=total_pairs,
+        )
+        seconds = meter.advance(load)
         self.record(seconds, has_queue)
 
         if decoding:
@@ -118,9 +128,9 @@ class ContiguousRun:
             meter.next_request += 1
             self.running += 1
             self.tokens += prompt
-            self.final += final
-            self.asked += asked
-            self.given += given
+            self.total_final += final
+            self.total_asked += asked
+            self.total_given += given
         return started
 
     def finish(self, reservation: Reservation) -> None:
@@ -128,19 +138,19 @@ class ContiguousRun:
         self.pool.release(reservation.start)
         self.running -= 1
         self.tokens -= reservation.final
-        self.final -= reservation.final
-        self.asked -= reservation.asked
-        self.given -= reservation.given
+        self.total_final -= reservation.final
+        self.total_asked -= reservation.asked
+        self.total_given -= reservation.given
 
     def record(self, seconds: float, has_queue: bool) -> None:
         step = Step(
             running=self.running,
             tokens=self.tokens,
-            reserved=self.final - self.tokens,
-            never_used=self.asked - self.final,
-            rounding=self.given - self.asked,
-            free=0 if has_queue else self.slots - self.given,
-            lookups=self.running,
+            reserved=self.total_final - self.tokens,
+            never_used=self.total_asked - self.total_final,
+            rounding=self.total_given - self.total_asked,
+            free=0 if has_queue else self.slots - self.total_given,
+            lookups=self.running,  # one range for each request
             produced=self.running,
             seconds=seconds,
         )

@@ -151,7 +151,7 @@ def _add_scheduler_flags(parser: ArgumentParser) -> None:
     )
     group.add_argument(
         "--max-batch-tokens",
-        dest="budgets",
+        dest="token_budgets",
         type=values.whole(),
         action="extend",
         nargs="+",
@@ -195,7 +195,7 @@ def _add_output_flags(parser: ArgumentParser) -> None:
 
 def card_size(text: str) -> int:
     """Memory chips come in powers of two, so a card that is sold as 80 GB has 80 GiB."""
-    values.size(text)  # so that a refusal quotes what the user typed
+    values.size(text)  # Validate the text as typed, so that an error does not quote our rewrite.
     return values.size(re.sub(r"gb?\s*$", "GiB", text, flags=re.IGNORECASE))
 
 

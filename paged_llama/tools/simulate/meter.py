@@ -1,4 +1,8 @@
-"""One simulated run's requests, its clock and its figures. Every policy reports to a Meter."""
+"""The bookkeeping of one simulated run: its requests, its clock and its measurements.
+
+A policy (contiguous.py or paging.py) takes requests from a `Meter` and reports each step to it.
+Afterwards, `Meter.usage` and `Meter.latency` summarise the run.
+"""
 
 import operator
 from dataclasses import dataclass
@@ -21,17 +25,17 @@ class Step(NamedTuple):
 
     running: int  # sequences
     tokens: int  # slots that hold a token
-    reserved: int  # set aside and empty, but a later token will fill them
-    never_used: int  # set aside, and still empty when the request ends
-    rounding: int  # added by the allocator to what was asked for
-    free: int  # not handed out, at a time when no request was waiting for memory
+    reserved: int  # slots that are set aside and empty, but that a later token will fill
+    never_used: int  # slots that are set aside, and still empty when the request ends
+    rounding: int  # slots that the allocator added to what was asked for
+    free: int  # unallocated slots; 0 while a request waits for memory, when they count as gaps
     lookups: int  # ranges or blocks that attention must find in each layer
-    produced: int  # tokens of answers
+    produced: int  # answer tokens generated
     seconds: float
 
 
 class StepTotals:
-    """Running sums, as a run can have millions of steps."""
+    """The sum of each field of Step. A run can have millions of steps, too many to keep."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -49,12 +53,12 @@ class StepTotals:
 class Usage:
     """How a policy used the pool."""
 
-    mean_running: float
-    # Shares of the pool. These five add up to 1.
+    mean_running: float  # the mean batch size
+    # Shares of the pool, which add up to 1. Step describes the kinds of slot.
     token_fraction: float
     reserved_fraction: float
     never_used_fraction: float
-    external_fraction: float
+    external_fraction: float  # external fragmentation
     free_fraction: float
     # The two parts of the external share.
     rounding_fraction: float
@@ -64,17 +68,17 @@ class Usage:
     pool_filled: bool  # whether the means are over the steps with a queue, rather than all steps
     mean_lookups: float
     requests_per_second: float
-    # These are always of the whole run.
+    # The last three fields cover the whole run, whatever pool_filled is.
     steps: int
     preemptions: int
-    computed_ratio: float  # tokens computed over tokens needed
+    computed_ratio: float  # tokens computed / tokens needed; preemption raises it above 1
 
 
 @dataclass(frozen=True)
 class Latency:
     """How long requests waited under a policy, in modelled seconds."""
 
-    normalized_latency: float  # a request's time from arrival to last token, over its tokens
+    normalized_latency: float  # the time from arrival to last token, divided by answer length
     ttft_p50: float  # time to first token
     ttft_p99: float
     longest_gap: float  # between two tokens of one answer
@@ -87,7 +91,7 @@ class Meter:
     def __init__(
         self, lengths: Lengths, roofline: Roofline, arrivals: list[float] | None = None
     ) -> None:
-        """`arrivals` has each request's time. Without it, all are there at the start."""
+        """`arrivals` has each request's time of arrival. By default, all arrive at time 0."""
         self.lengths = lengths
         self.roofline = roofline
         self.arrivals = arrivals or [0.0] * len(lengths)
@@ -96,9 +100,9 @@ class Meter:
         self.steps_with_queue = StepTotals()
 
         # The policy keeps these up to date.
-        self.next_request = 0  # the first that it has not yet taken
-        self.first_token = [0.0] * len(lengths)  # when each request got it
-        self.last_token = [0.0] * len(lengths)
+        self.next_request = 0  # the index of the first request that the policy has not taken
+        self.first_token = [0.0] * len(lengths)  # the time of each request's first token
+        self.last_token = [0.0] * len(lengths)  # the time of each request's latest token
         self.longest_gap = 0.0
         self.preemptions = 0
         self.computed_ratio = 1.0
@@ -108,7 +112,7 @@ class Meter:
         return self.next_request == len(self.lengths)
 
     def has_arrival(self) -> bool:
-        """Whether the next request is there by now."""
+        """Whether the next request has arrived."""
         return not self.all_taken and self.arrivals[self.next_request] <= self.now
 
     def wait_for_arrival(self) -> None:
@@ -133,12 +137,13 @@ class Meter:
     def usage(self, slots: int, steady_load: bool) -> Usage:
         """Means over the run, or with `steady_load` over the steps in which a request waited.
 
-        The latter leaves out the end of the run, when the pool drains.
+        Counting only those steps leaves out the end of the run, when the pool drains.
         """
         pool_filled = steady_load and self.had_queue
         mean = self.steps_with_queue.mean() if pool_filled else self.all_steps.mean()
         set_aside = mean.tokens + mean.reserved + mean.never_used
-        gaps = max(0.0, slots - set_aside - mean.rounding - mean.free)  # max: for rounding errors
+        # All remaining slots are gaps. Floating-point error could make the difference negative.
+        gaps = max(0.0, slots - set_aside - mean.rounding - mean.free)
         mean_answer = fmean(answer for _, answer in self.lengths)
         return Usage(
             mean_running=mean.running,

@@ -1,7 +1,8 @@
 """The paged policy: the pool, scheduler and loop of llama3-paged.py, with no model behind them.
 
-It runs the script's own classes, so an edit to the script shows here. Where the forward pass would
-be, its modelled time goes by.
+It runs the script's own classes, so an edit to the script changes the results. In place of the
+forward pass, `PagedRun.compute` advances the meter's clock by the step's modelled time.
+experiment.py and scripts.py call `run_paged`.
 """
 
 import math
@@ -27,18 +28,18 @@ MOST_QUEUED_TOKENS = 20_000_000
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What the command line changes. The script decides the rest."""
+class PagedOptions:
+    """The flags that change the paged scheduler. flags.py describes each."""
 
     watermark: float = 0.0
     victim: str | None = None
     max_batch_tokens: int | None = None  # None: a prompt takes one step, as in the other policies
     prefix_cache: bool = True
-    scheduler_cls: type[paged.Scheduler] | None = None  # a user's: no watermark or victim applies
+    scheduler_cls: type[paged.Scheduler] | None = None  # --scheduler; ignores watermark and victim
 
 
 class UnsharedPool(paged.BlockManager):
-    """The script's pool, with a shortcut that holds as no two sequences share a block here."""
+    """The script's pool, made faster: simulated sequences share no blocks, so none needs a copy."""
 
     def allocate(self, seq: paged.Sequence) -> bool:
         has_room = len(seq.tokens) <= len(seq.block_table) * self.block_size
@@ -49,12 +50,16 @@ class DefaultScheduler(paged.Scheduler):
     """The script's scheduler, with `--watermark` and `--victim`."""
 
     def __init__(
-        self, blocks: paged.BlockPool, max_batch_tokens: int, max_running: int, rules: Rules
+        self,
+        blocks: paged.BlockPool,
+        max_batch_tokens: int,
+        max_running: int,
+        options: PagedOptions,
     ) -> None:
         super().__init__(blocks, max_batch_tokens, max_running)
-        self.victim_rule = rules.victim
-        # Rounded first, as 0.07 * 100 is a little over 7 in floating point.
-        self.blocks_to_keep_free = math.ceil(round(rules.watermark * blocks.num_blocks, 6))
+        self.victim_rule = options.victim
+        # Round before ceil: in floating point, 0.07 * 100 is a little over 7 and would become 8.
+        self.blocks_to_keep_free = math.ceil(round(options.watermark * blocks.num_blocks, 6))
 
     def admit(self) -> bool:
         # With nothing running, no block will come free, so the watermark must not apply.
@@ -77,7 +82,7 @@ class DefaultScheduler(paged.Scheduler):
         return super().victim(candidates)
 
     def extend(self, ready: dict[paged.Sequence, int], logits: Tensor) -> None:
-        """Append token 0, as the script would for these logits, but in far less time."""
+        """Append token 0 to each sequence. The script's sampling would too, but is much slower."""
         for seq in ready:
             seq.tokens.append(0)
             if len(seq.tokens) == len(seq.request.prompt) + seq.request.max_tokens:
@@ -87,26 +92,26 @@ class DefaultScheduler(paged.Scheduler):
 class PagedRun:
     """Hands a scheduler its requests as they arrive, and reports each of its steps to a meter."""
 
-    def __init__(self, meter: Meter, slots: int, block_size: int, rules: Rules) -> None:
+    def __init__(self, meter: Meter, slots: int, block_size: int, options: PagedOptions) -> None:
         self.meter = meter
-        self.rules = rules
+        self.options = options
         num_blocks = min(slots // block_size, limits.MAX_BLOCKS)
         self.slots = slots
-        self.blocks = UnsharedPool(num_blocks, block_size, rules.prefix_cache)
+        self.blocks = UnsharedPool(num_blocks, block_size, options.prefix_cache)
         self.scheduler = self.make_scheduler()
         self.tokens_produced = 0
         mean_prompt = fmean(prompt for prompt, _ in meter.lengths)
         self.most_queued = math.ceil(MOST_QUEUED_TOKENS / mean_prompt)
 
     def make_scheduler(self) -> paged.Scheduler:
-        max_batch_tokens = self.rules.max_batch_tokens or sys.maxsize
+        max_batch_tokens = self.options.max_batch_tokens or sys.maxsize
         max_running = limits.MAX_SEQUENCES
-        if self.rules.scheduler_cls:
-            return self.rules.scheduler_cls(self.blocks, max_batch_tokens, max_running)
-        return DefaultScheduler(self.blocks, max_batch_tokens, max_running, self.rules)
+        if self.options.scheduler_cls:
+            return self.options.scheduler_cls(self.blocks, max_batch_tokens, max_running)
+        return DefaultScheduler(self.blocks, max_batch_tokens, max_running, self.options)
 
     def serve_all(self) -> None:
-        decode = checked if self.rules.scheduler_cls else paged.decode
+        decode = checked if self.options.scheduler_cls else paged.decode
         while not self.meter.all_taken:
             self.meter.wait_for_arrival()
             self.queue_arrivals()
@@ -123,13 +128,13 @@ class PagedRun:
         meter = self.meter
         while meter.has_arrival():
             if len(self.scheduler.waiting) >= self.most_queued:
-                if self.rules.scheduler_cls:
+                if self.options.scheduler_cls:
                     note_once(f"a scheduler sees only the first {self.most_queued:,} that wait")
                 break
             index = meter.next_request
             prompt, answer = meter.lengths[index]
-            # Lengths do not say what prompts have in common, so each repeats its own index. The
-            # prefix cache then finds only a preempted sequence's own blocks.
+            # A trace has no text, so a prompt is its request's index, repeated. Prompts then share
+            # no prefix, and the prefix cache finds only a preempted sequence's own blocks.
             self.scheduler.add(Request(prompt=[index] * prompt, max_tokens=answer))
             meter.next_request += 1
 
@@ -137,19 +142,19 @@ class PagedRun:
         """Stand in for the forward pass. The logits are those of a vocabulary of one token."""
         load = load_of(work)
         seconds = self.meter.advance(load)
-        produced = self.time_new_tokens(work)
+        produced = self.record_token_times(work)
         self.tokens_produced += produced
         self.record(load.new_tokens, produced, seconds)
         return torch.zeros(len(work), 1)
 
-    def time_new_tokens(self, work: paged.Work) -> int:
-        """Note the time of each token that this step gives, and return how many there are."""
+    def record_token_times(self, work: paged.Work) -> int:
+        """Record the time of each token that this step produces. Returns the number of tokens."""
         meter = self.meter
         produced = 0
         for seq, count in work:
             if seq.num_computed + count < len(seq.tokens):
                 continue  # part of its prompt is still to be computed
-            index = seq.request.prompt[0]  # see queue_arrivals
+            index = seq.request.prompt[0]  # queue_arrivals fills a prompt with its request's index
             if not meter.first_token[index]:
                 meter.first_token[index] = meter.now
             elif meter.now - meter.last_token[index] > meter.longest_gap:
@@ -168,9 +173,9 @@ class PagedRun:
         for seq in running:
             tokens += len(seq.tokens)
             final = final_slots(len(seq.request.prompt), seq.request.max_tokens)
-            beyond_the_end = len(seq.block_table) * block_size - final
-            if beyond_the_end > 0:
-                never_used += beyond_the_end
+            slots_past_end = len(seq.block_table) * block_size - final
+            if slots_past_end > 0:
+                never_used += slots_past_end
         step = Step(
             running=len(running),
             tokens=tokens,
@@ -185,7 +190,7 @@ class PagedRun:
         self.meter.record(step, has_queue=bool(self.scheduler.waiting))
 
     def waits_for_memory(self, new_tokens: int) -> bool:
-        """A request may also wait because the step has all the tokens that it is allowed."""
+        """Whether a request is waiting for blocks, and not merely for the step's token budget."""
         waiting = self.scheduler.waiting
         if not waiting:
             return False
@@ -194,9 +199,9 @@ class PagedRun:
         return self.blocks.blocks_for(len(waiting[0].tokens)) > len(self.blocks.free)
 
 
-def run_paged(meter: Meter, slots: int, block_size: int, rules: Rules) -> Stats:
+def run_paged(meter: Meter, slots: int, block_size: int, options: PagedOptions) -> Stats:
     """Serve all of the meter's requests. Returns the figures that the script would print."""
-    run = PagedRun(meter, slots, block_size, rules)
+    run = PagedRun(meter, slots, block_size, options)
     run.serve_all()
     stats = run.scheduler.stats
     meter.preemptions = stats.preemptions

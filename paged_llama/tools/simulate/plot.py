@@ -1,4 +1,4 @@
-"""The figures of `simulate`. Each makes one point, and is large enough for a slide."""
+"""Draws the `Results` of experiment.py for `simulate --plot`, in type large enough for a slide."""
 
 from itertools import cycle
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from paged_llama.base.terminal import printable
 from paged_llama.tools import plots
 from paged_llama.tools.simulate.contiguous import CONTIGUOUS
-from paged_llama.tools.simulate.experiment import Results, Timed, label
+from paged_llama.tools.simulate.experiment import LatencyRun, Results, label
 from paged_llama.tools.simulate.meter import Usage
 from paged_llama.tools.simulate.presets import RateRatios
 from paged_llama.tools.simulate.setup import Setup
 
 
 class Caption(NamedTuple):
-    point: str  # the headline
+    headline: str
     detail: str
 
 
@@ -47,12 +47,13 @@ LINES = {
     "oracle": Line(plots.GREEN, "D-."),
     "paged": Line(plots.BLUE, "o-"),
 }
-USERS_LINES = [Line("black", "v-"), Line("#CC79A7", "P--"), Line(plots.SKY, "X:")]
+# For --scheduler classes.
+CUSTOM_LINES = [Line("black", "v-"), Line("#CC79A7", "P--"), Line(plots.SKY, "X:")]
 
 
 def draw(setup: Setup, results: Results) -> Figure:
-    """The figure for what was asked: budgets, rates, or else memory."""
-    # Without parse_math, a $ in a model's path is not taken for the start of a formula.
+    """Plot latency if the requests arrived over time, and otherwise the use of memory."""
+    # Turn parse_math off, so that a $ in a model's path does not start a formula.
     with rc_context({"font.size": 14, "text.parse_math": False}):
         figure = plots.new_figure(11, 6.2)
         axes = figure.subplots()
@@ -65,7 +66,7 @@ def draw(setup: Setup, results: Results) -> Figure:
             caption = _draw_rates(axes, results, setup.rate_ratios)
         else:
             caption = _draw_one_rate(axes, results.rates[0])
-        figure.suptitle(caption.point, size=19, weight="bold")
+        figure.suptitle(caption.headline, size=19, weight="bold")
         axes.set_title(f"{printable(setup.title)}\n{caption.detail}", size=13, color="0.3", pad=14)
         axes.tick_params(labelsize=14)
     return figure
@@ -84,18 +85,19 @@ def _draw_memory(axes: Axes, setup: Setup, results: Results) -> Caption:
     if paged.pool_filled:
         shares = [round(100 * usage.token_fraction) for usage in contiguous.values()]
         span = f"{min(shares)} to {max(shares)}%" if len(set(shares)) > 1 else f"{shares[0]}%"
-        point = f"Tokens fill {paged.token_fraction:.0%} of a paged cache, and {span} of a "
-        point += "contiguous one"
+        headline = f"Tokens fill {paged.token_fraction:.0%} of a paged cache, and {span} of a "
+        headline += "contiguous one"
     else:
-        point = "How the cache divides, with too few requests to keep it full"
+        headline = "How the cache divides, with too few requests to keep it full"
     detail = (
         f"Paging preempts {paged.preemptions:,} times in {results.requests:,} requests, "
         f"and computes {paged.computed_ratio:.2f} times the tokens needed"
     )
-    return Caption(point, detail)
+    return Caption(headline, detail)
 
 
 def _stack_shares(axes: Axes, bars: dict[str, Usage]) -> None:
+    """Draw a stacked bar for each policy, with a segment for each kind of slot."""
     bottoms = [0.0] * len(bars)
     for field, fill in FILLS.items():
         heights = [100 * getattr(usage, field) for usage in bars.values()]
@@ -120,16 +122,18 @@ def _stack_shares(axes: Axes, bars: dict[str, Usage]) -> None:
 
 
 def _draw_rates(axes: Axes, results: Results, rate_ratios: RateRatios) -> Caption:
-    runs = sorted(results.rates, key=lambda timed: timed.rate or 0)
-    rates = [timed.rate or 0 for timed in runs]
-    users_lines = cycle(USERS_LINES)
+    """Draw each policy's latency against the request rate."""
+    runs = sorted(results.rates, key=lambda run: run.rate or 0)
+    rates = [run.rate or 0 for run in runs]
+    custom_lines = cycle(CUSTOM_LINES)
     for policy in results.policies:
-        line = LINES.get(policy) or next(users_lines)
+        line = LINES.get(policy) or next(custom_lines)
         highest = results.highest_rate(policy)
         name = f"{label(policy)}: {highest:.2f}/s" if highest else label(policy)
-        latencies = [1000 * timed.policies[policy].normalized_latency for timed in runs]
+        latencies = [1000 * run.policies[policy].normalized_latency for run in runs]
         axes.plot(rates, latencies, line.style, color=line.colour, label=name, lw=2.5, ms=8)
-        if highest and highest < 1.5 * rates[-1]:  # further out, it would squash the curves
+        # A vertical line far beyond the last rate would stretch the x axis and squash the curves.
+        if highest and highest < 1.5 * rates[-1]:
             axes.axvline(highest, color=line.colour, lw=1.2)
 
     axes.set_yscale("log")  # past a policy's highest rate, its latency grows a hundredfold
@@ -144,8 +148,8 @@ def _draw_rates(axes: Axes, results: Results, rate_ratios: RateRatios) -> Captio
 
     title = "Highest rate\n(vertical line)"
     axes.legend(title=title, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    point = "Latency climbs once requests queue for the cache (modelled)"
-    return Caption(point, _gains(results, rate_ratios))
+    headline = "Latency climbs once requests queue for the cache (modelled)"
+    return Caption(headline, _gains(results, rate_ratios))
 
 
 def _gains(results: Results, rate_ratios: RateRatios) -> str:
@@ -160,22 +164,23 @@ def _gains(results: Results, rate_ratios: RateRatios) -> str:
     return f"Paged sustains {' and '.join(gains)}" if gains else ""
 
 
-def _draw_budgets(axes: Axes, timed: Timed) -> Caption:
+def _draw_budgets(axes: Axes, run: LatencyRun) -> Caption:
+    """Draw the longest gap between tokens for each --max-batch-tokens."""
     gaps = {}
-    for budget, latency in timed.budgets.items():
+    for budget, latency in run.budgets.items():
         gaps[f"{budget:,}\n{1000 * latency.ttft_p99:,.0f} ms"] = latency.longest_gap
     _draw_times(axes, gaps, "Longest gap between tokens")
     axes.set_xlabel("Most tokens in a step, and the 99th percentile of time to first token")
-    if any(latency.preemptions for latency in timed.budgets.values()):
-        return Caption("No budget bounds the wait of a preempted answer (modelled)", timed.title)
-    return Caption("A step's budget bounds the stall that a prompt causes (modelled)", timed.title)
+    if any(latency.preemptions for latency in run.budgets.values()):
+        return Caption("No budget bounds the wait of a preempted answer (modelled)", run.title)
+    return Caption("A step's budget bounds the stall that a prompt causes (modelled)", run.title)
 
 
-def _draw_one_rate(axes: Axes, timed: Timed) -> Caption:
-    latencies = {label(p): latency.normalized_latency for p, latency in timed.policies.items()}
+def _draw_one_rate(axes: Axes, run: LatencyRun) -> Caption:
+    latencies = {label(p): latency.normalized_latency for p, latency in run.policies.items()}
     _draw_times(axes, latencies, "Latency per token")
     _slant_if_crowded(axes)
-    return Caption("Latency under each policy (modelled)", timed.title)
+    return Caption("Latency under each policy (modelled)", run.title)
 
 
 def _draw_times(axes: Axes, seconds: dict[str, float], quantity: str) -> None:
@@ -186,7 +191,7 @@ def _draw_times(axes: Axes, seconds: dict[str, float], quantity: str) -> None:
 
 
 def _slant_if_crowded(axes: Axes) -> None:
-    """Side by side, the names of several users' classes would overlap."""
+    """Rotate the x labels if there are enough bars for the labels to overlap."""
     names = axes.get_xticklabels()
     if len(names) > 5:
         for name in names:

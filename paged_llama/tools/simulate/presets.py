@@ -1,8 +1,8 @@
-"""Two set-ups that others have measured, with the figures that they published."""
+"""The choices for `--preset`: two setups that others have measured, with their figures."""
 
 from dataclasses import dataclass, field
 
-# How many times a policy's request rate paging sustained: policy -> (least, most).
+# Paging's highest request rate divided by another policy's, as a range: policy -> (least, most).
 RateRatios = dict[str, tuple[float, float]]
 
 
@@ -11,12 +11,12 @@ class Preset:
     title: str
     model: str  # a name in shapes.BUILT_IN
     card: str  # a name in cards.CARDS
-    kv_memory: int
-    # The rest is printed beside the simulation's results, and has no effect on them.
+    kv_memory: int  # in bytes
+    # The remaining fields describe the published experiment, for comparison with our results.
     source: str
-    block_size: int  # the one that the source used
+    block_size: int  # in the published experiment
     published: dict[str, dict[str, float]]  # policy -> field of meter.Usage -> value
-    mean_answer: int | None = None  # in tokens, in the source's requests
+    mean_answer: int | None = None  # the published requests' mean answer length, in tokens
     rate_ratios: RateRatios = field(default_factory=dict)
 
 

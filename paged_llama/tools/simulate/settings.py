@@ -1,4 +1,4 @@
-"""The flags of `simulate` as one record, and the combinations of them that make no sense."""
+"""The flags of `simulate` as one typed record, and the checks for invalid combinations."""
 
 import argparse
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ from paged_llama.tools.simulate.presets import PRESETS, Preset
 class Settings:
     """flags.py says what each field means. None means that the flag was not given."""
 
-    # The question.
+    # The report to print. With neither of these, it is the comparison of the policies.
     chat_tokens: int | None
     scripts: bool
     # The requests.
-    count: int | None
-    lengths: str | None
+    count: int | None  # the positional argument N
+    lengths: str | None  # the path of a trace
     rates: list[float]
     seed: int
     trace_times: bool
@@ -42,7 +42,7 @@ class Settings:
     block_size: int | None
     watermark: float
     victim: str | None
-    budgets: list[int]
+    token_budgets: list[int]  # each value of --max-batch-tokens
     prefix_cache: bool
     schedulers: list[str]
     # The output.
@@ -60,13 +60,18 @@ class Settings:
         return PRESETS[self.preset_name] if self.preset_name else None
 
     @property
+    def max_batch_tokens(self) -> int | None:
+        """The first --max-batch-tokens. Further values are used only to compare latencies."""
+        return self.token_budgets[0] if self.token_budgets else None
+
+    @property
     def has_arrivals(self) -> bool:
         """Whether requests arrive over time, rather than all at the start."""
         return bool(self.rates) or self.trace_times
 
     @property
     def changes_the_pool(self) -> bool:
-        """Whether the pool, or what a request reserves of it, is other than a preset's."""
+        """Whether a flag changes the preset's number of slots or its context length."""
         if self.model or self.kv_memory or self.gpu or self.gpu_memory or self.max_seq_len:
             return True
         return self.dtype == "float32" or self.kv_dtype in ("float32", "fp8")
@@ -82,11 +87,12 @@ def settings_from(args: argparse.Namespace) -> Settings:
 
 
 def _refuse_conflicts(settings: Settings) -> None:
-    gpu_budget = {
+    """Raise BadInput for two flags that exclude each other."""
+    gpu_memory_flags = {
         "--gpu-memory": settings.gpu_memory,
         "--gpu-memory-utilization": settings.gpu_memory_utilization,
     }
-    experiments = {
+    experiment_flags = {
         "--rate": settings.rates,
         "--trace-times": settings.trace_times,
         "--watermark": settings.watermark,
@@ -94,11 +100,11 @@ def _refuse_conflicts(settings: Settings) -> None:
         "--scheduler": settings.schedulers,
         "--plot": settings.plot,
     }
-    simulation = {
+    simulation_flags = {
         "N": settings.count,
         "--scripts": settings.scripts,
         "--lengths": settings.lengths,
-        "--max-batch-tokens": settings.budgets,
+        "--max-batch-tokens": settings.token_budgets,
         "--no-prefix-cache": not settings.prefix_cache,
         "--bandwidth": settings.bandwidth,
         "--peak": settings.peak,
@@ -106,22 +112,24 @@ def _refuse_conflicts(settings: Settings) -> None:
     if settings.model:
         _refuse_any("--model", {"--preset": settings.preset})
     if settings.kv_memory:
-        _refuse_any("--kv-memory", gpu_budget)
+        _refuse_any("--kv-memory", gpu_memory_flags)
     if settings.rates:
         _refuse_any("--rate", {"--trace-times": settings.trace_times})
     if settings.chat_tokens:
-        _refuse_any("--chat-tokens", simulation | experiments)
+        _refuse_any("--chat-tokens", simulation_flags | experiment_flags)
     if settings.scripts:
-        _refuse_any("--scripts", experiments)
+        _refuse_any("--scripts", experiment_flags)
 
 
 def _refuse_any(flag: str, others: Mapping[str, object]) -> None:
+    """Raise BadInput if any of `others`, which maps flags to their values, was given."""
     for other, value in others.items():
         if value:
             raise BadInput(f"give either {flag} or {other}, not both")
 
 
 def _refuse_incomplete(settings: Settings) -> None:
+    """Raise BadInput for a flag that is empty, or that needs another flag."""
     has_gpu = settings.gpu or settings.gpu_memory
     if settings.model == "":
         raise BadInput("--model is empty")
@@ -138,5 +146,5 @@ def _refuse_incomplete(settings: Settings) -> None:
         raise BadInput("--trace-times needs --lengths, a trace with times")
     if settings.time_unit and not settings.trace_times:
         raise BadInput("--time-unit needs --trace-times")
-    if len(settings.budgets) > 1 and not (len(settings.rates) == 1 or settings.trace_times):
+    if len(settings.token_budgets) > 1 and not (len(settings.rates) == 1 or settings.trace_times):
         raise BadInput("to compare several --max-batch-tokens, give one --rate, or --trace-times")

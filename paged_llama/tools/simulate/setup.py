@@ -1,4 +1,8 @@
-"""From the settings to the model, the pool and the GPUs that a simulation imitates."""
+"""Resolves the flags into a `Setup`: the model, the KV cache and the GPUs to simulate.
+
+command.py calls `build_setup` once. A flag overrides the preset, which overrides the defaults.
+The formulas for memory are in capacity.py.
+"""
 
 from dataclasses import dataclass
 
@@ -17,29 +21,29 @@ from paged_llama.tools.simulate.roofline import Roofline
 from paged_llama.tools.simulate.settings import Settings
 
 BYTES_PER_NUMBER = {"auto": 2, "float32": 4, "float16": 2, "bfloat16": 2, "fp8": 1}
-DEFAULT_CONTEXT = 8192  # the scripts'
+DEFAULT_CONTEXT = 8192  # the scripts' default --max-seq-len
 DEFAULT_BLOCK_SIZE = 16
 
 
 @dataclass(frozen=True)
 class Weights:
     size: int  # in bytes
-    explanation: str  # where that figure comes from
+    explanation: str  # how the size was found, for the printout
 
 
 @dataclass(frozen=True)
 class Setup:
     model: str
     config: Config
-    preset: Preset | None  # only if the pool is the preset's own, so that its figures apply
-    rate_ratios: RateRatios  # the preset's, if the requests are ShareGPT's too
+    preset: Preset | None  # None if flags changed the pool, so published figures do not apply
+    rate_ratios: RateRatios  # published for ShareGPT's lengths, so empty with --lengths
     weights: Weights | None  # None if they cannot be counted, and nothing depends on them
     gpus: int
-    gpu_memory: int | None  # of each, if a card was named
-    gpu_budget: GpuBudget | None  # None if the cache's size was given outright
-    kv_memory: int
+    gpu_memory: int | None  # bytes on each GPU; None if no flag or preset gives a GPU
+    gpu_budget: GpuBudget | None  # None unless kv_memory was derived from the GPUs' memory
+    kv_memory: int  # bytes of KV cache, over all the GPUs
     kv_bytes_per_number: int
-    context: int  # the most tokens in a prompt and its answer, and what Max reserves
+    context: int  # the most tokens in a prompt plus its answer
     block_size: int
     roofline: Roofline
 
@@ -49,6 +53,7 @@ class Setup:
 
     @property
     def slot_bytes(self) -> int:
+        """One token's cost over all GPUs: more than kv_bytes_per_token if heads divide unevenly."""
         return capacity.slot_bytes(self.config, self.kv_bytes_per_number, self.gpus)
 
     @property
@@ -81,10 +86,12 @@ def build_setup(settings: Settings, longest_request: int) -> Setup:
     card_name = settings.gpu or (preset.card if preset else None)
     gpu_memory = settings.gpu_memory or (CARDS[card_name].memory if card_name else None)
     sized_by_gpu = bool(settings.gpu or settings.gpu_memory) and not settings.kv_memory
-    weights = _weigh(settings, model, config, needed=sized_by_gpu or not settings.chat_tokens)
+    # The weights' size determines what the GPUs leave for the cache, and the time of a step.
+    needs_weights = sized_by_gpu or not settings.chat_tokens
+    weights = _find_weights(settings, model, config, needed=needs_weights)
     if sized_by_gpu:
         assert weights and gpu_memory
-        gpu_budget = _divide_gpus(settings, config, gpu_memory, weights.size)
+        gpu_budget = _budget_gpu_memory(settings, config, gpu_memory, weights.size)
         kv_memory = gpu_budget.kv_memory
     else:
         gpu_budget = None
@@ -126,18 +133,18 @@ def build_setup(settings: Settings, longest_request: int) -> Setup:
 
 
 def _choose_context(settings: Settings, model: str, config: Config, longest_request: int) -> int:
-    """By default the scripts' 8,192 tokens, or as many as the user's own requests need."""
+    """The context length: --max-seq-len, or else 8,192 tokens, or more if a request needs more."""
     limit = config.context
-    limit_in_words = f"{model}'s context of {limit:,}"
-    # A simulation keeps every token, which is right only while no token leaves the window.
-    window_limits = capacity.window_applies(config, limit) and not settings.chat_tokens
-    if window_limits:
+    limit_text = f"{model}'s context of {limit:,}"
+    # The simulator never frees tokens that leave a sliding window, so requests must fit in it.
+    limited_by_window = capacity.window_applies(config, limit) and not settings.chat_tokens
+    if limited_by_window:
         limit = config.window
-        limit_in_words = f"{model}'s sliding window of {limit:,}, which only --chat-tokens covers"
+        limit_text = f"{model}'s sliding window of {limit:,}, which only --chat-tokens covers"
 
     if settings.max_seq_len:
         if settings.max_seq_len > limit:
-            raise BadInput(f"--max-seq-len {settings.max_seq_len:,} is over {limit_in_words}")
+            raise BadInput(f"--max-seq-len {settings.max_seq_len:,} is over {limit_text}")
         if settings.chat_tokens and settings.chat_tokens > settings.max_seq_len:
             raise BadInput(
                 f"--chat-tokens {settings.chat_tokens:,} is over "
@@ -147,27 +154,27 @@ def _choose_context(settings: Settings, model: str, config: Config, longest_requ
 
     if settings.chat_tokens:
         if settings.chat_tokens > limit:
-            raise BadInput(f"--chat-tokens {settings.chat_tokens:,} is over {limit_in_words}")
+            raise BadInput(f"--chat-tokens {settings.chat_tokens:,} is over {limit_text}")
         return min(max(DEFAULT_CONTEXT, settings.chat_tokens), limit)
 
-    if longest_request > limit and (settings.lengths or window_limits):
+    if longest_request > limit and (settings.lengths or limited_by_window):
         raise BadInput(
-            f"the longest request has {longest_request:,} tokens, over {limit_in_words}: give a "
+            f"the longest request has {longest_request:,} tokens, over {limit_text}: give a "
             f"--model with room for it, such as llama3.1-8b, or --max-seq-len {limit} to cut it"
         )
     return min(max(DEFAULT_CONTEXT, power_of_two(longest_request)), limit)
 
 
-def _weigh(settings: Settings, model: str, config: Config, needed: bool) -> Weights | None:
-    """Count the weights if that is possible. If not, and they are `needed`, measure their files."""
+def _find_weights(settings: Settings, model: str, config: Config, needed: bool) -> Weights | None:
+    """The weights' size: from the flag, else from the config, else (if `needed`) from the files."""
     if settings.weight_memory:
         size = settings.weight_memory
         return Weights(size, f"{format_size(size)}, from --weight-memory")
     if not (config.unlike_llama or config.quantised):
         count = parameters(config)
-        each = BYTES_PER_NUMBER[settings.dtype]
-        size = count * each
-        return Weights(size, f"{count:,} parameters x {each} bytes = {format_size(size)}")
+        width = BYTES_PER_NUMBER[settings.dtype]
+        size = count * width
+        return Weights(size, f"{count:,} parameters x {width} bytes = {format_size(size)}")
     if not needed:
         return None
     file_size = hub.weight_bytes(model)
@@ -179,14 +186,16 @@ def _weigh(settings: Settings, model: str, config: Config, needed: bool) -> Weig
     return Weights(file_size, f"{format_size(file_size)} in the checkpoint's files")
 
 
-def _divide_gpus(settings: Settings, config: Config, gpu_memory: int, weights: int) -> GpuBudget:
-    """Refuses a model that leaves no room for a cache, and says how many GPUs would do."""
+def _budget_gpu_memory(
+    settings: Settings, config: Config, gpu_memory: int, weights: int
+) -> GpuBudget:
+    """Divide up the GPUs' memory. If no cache fits, the error says how many GPUs are needed."""
     utilization = settings.gpu_memory_utilization or capacity.DEFAULT_UTILIZATION
     step = capacity.largest_step(gpu_memory, settings.gpu)
+    bytes_per_number = BYTES_PER_NUMBER[settings.dtype]
 
     def budget_of(gpus: int) -> GpuBudget:
-        each = BYTES_PER_NUMBER[settings.dtype]
-        activations = capacity.activation_bytes(config, step, gpus, each)
+        activations = capacity.activation_bytes(config, step, gpus, bytes_per_number)
         return GpuBudget(gpus, gpu_memory, utilization, step, activations, weights)
 
     budget = budget_of(settings.gpus)

@@ -16,7 +16,7 @@ from paged_llama.model.config import Config
 
 Fields = dict[str, Any]  # the contents of a config.json
 
-# These need no account and no download. They are as in Meta's llama-models and Qwen's config.json.
+# Built-in shapes need no download. The numbers are from Meta's llama-models and Qwen's config.json.
 _LLAMA_8B = Config(
     dim=4096, layers=32, heads=32, kv_heads=8, head_dim=128, hidden=14_336, vocab=128_256
 )
@@ -49,7 +49,7 @@ BUILT_IN = {
         heads=40,
         kv_heads=40,
         head_dim=128,
-        # OPT's MLP has two matrices, 20,480 wide. Llama's three have as many weights at this width.
+        # OPT's MLP has two matrices, 20,480 wide. Config assumes three, so scale the width by 2/3.
         hidden=20_480 * 2 // 3,
         vocab=50_272,
         context=2048,
@@ -82,11 +82,11 @@ _SYNONYMS = {
     "num_kv_heads": "num_key_value_heads",
     "kv_channels": "head_dim",
 }
-# A field with one of these in its name means that the cache is not one key and value for every
-# token in every layer.
+# Our formulas assume that every layer caches one key and one value for each token. A config field
+# whose name matches this pattern marks a model that does not, for the reason on the right.
 _UNSIZABLE_FIELD = re.compile(
     r"""
-      mamba | ssm_ | state_size | ^linear_ | conv_ | recurrent | hybrid | block_types  # a state
+      mamba | ssm_ | state_size | ^linear_ | conv_ | recurrent | hybrid | block_types  # RNN state
     | ^index | _chunk | window_size | ^swa_                        # attention to some tokens only
     | kv_shar | kv_source | cross_attention | encoder_decoder      # another layer's keys
     | per_layer | per_stack | block_configs                        # layers that differ
@@ -97,7 +97,7 @@ _UNSIZABLE_FIELD = re.compile(
 
 
 def find(name: str) -> Config:
-    """A folder or file of that name comes first, then a built-in shape, then Hugging Face."""
+    """Look up a model's shape: first as a local path, then in BUILT_IN, then on Hugging Face."""
     if not os.path.exists(name):
         short_name = _short_name(name)
         if short_name in BUILT_IN:
@@ -118,11 +118,11 @@ def _short_name(name: str) -> str:
 
 
 def _read_shape(path: Path) -> Config:
-    fields = _with_llamas_names(config.read_json(path))
+    fields = _normalise_fields(config.read_json(path))
     _refuse_unsizable_layers(fields)
     difference = _difference_from_llama(fields)
     if fields.get("multi_query") and not fields.get("new_decoder_architecture"):
-        fields["num_key_value_heads"] = 1  # as Falcon and StarCoder say it
+        fields["num_key_value_heads"] = 1  # Falcon and StarCoder set multi_query instead
     if difference:
         # Such a model's weights are not counted. These two sizes then serve only to estimate its
         # activations, so usual values will do where the file has none.
@@ -132,15 +132,15 @@ def _read_shape(path: Path) -> Config:
     return replace(shape, latent=_latent_size(fields), unlike_llama=difference)
 
 
-def _with_llamas_names(raw: Fields) -> Fields:
-    """The text model's fields, which a multimodal model nests, with the defaults filled in."""
+def _normalise_fields(raw: Fields) -> Fields:
+    """Flatten a multimodal model's `text_config`, use Llama's field names, and add defaults."""
     flat = raw | (raw.get("text_config") or {})
     renamed = {_SYNONYMS.get(name, name): value for name, value in flat.items()}
     return _DEFAULTS.get(renamed["model_type"], {}) | renamed
 
 
-def _names_in_use(fields: Fields) -> list[str]:
-    """A field that is null, false or 0 switches its feature off."""
+def _enabled_fields(fields: Fields) -> list[str]:
+    """The names of the fields that are set. Null, false or 0 switches a feature off."""
     return [name for name, value in fields.items() if value]
 
 
@@ -155,7 +155,7 @@ def _latent_size(fields: Fields) -> int:
 def _refuse_unsizable_layers(fields: Fields) -> None:
     layer_types = set(fields.get("layer_types") or [])
     causes = sorted(layer_types - {"full_attention", "sliding_attention"})
-    for name in _names_in_use(fields):
+    for name in _enabled_fields(fields):
         if name == "v_head_dim" and _latent_size(fields):
             continue  # latent attention caches no values, so their size does not matter
         if _UNSIZABLE_FIELD.search(name):
@@ -169,7 +169,7 @@ def _refuse_unsizable_layers(fields: Fields) -> None:
 
 def _difference_from_llama(fields: Fields) -> str:
     """Why the weights cannot be counted as a Llama's are. Empty if they can."""
-    names = _names_in_use(fields)
+    names = _enabled_fields(fields)
     if any("expert" in name for name in names):
         return "experts"
     if _latent_size(fields):

@@ -1,13 +1,13 @@
-"""An experiment's results as text."""
+"""Formats the `Results` of experiment.py as the tables that `simulate` prints."""
 
 from dataclasses import asdict
 
 from paged_llama.base.units import counted
 from paged_llama.cli.output import table
-from paged_llama.tools.simulate.experiment import Results, Timed, label
+from paged_llama.tools.simulate.experiment import LatencyRun, Results, label
 from paged_llama.tools.simulate.meter import Latency
 from paged_llama.tools.simulate.presets import RateRatios
-from paged_llama.tools.simulate.roofline import Load, pairs
+from paged_llama.tools.simulate.roofline import decode_load, prefill_load
 from paged_llama.tools.simulate.setup import Setup
 
 SHARES = {  # field of Usage -> heading
@@ -24,17 +24,17 @@ def show_results(setup: Setup, results: Results) -> str:
     mean_answer = results.mean_output_tokens
     parts = [heading(setup, results.requests, mean_prompt, mean_answer)]
     if results.rates:
-        parts.append(_step_times(setup, results))
-        for timed in results.rates:
-            parts.append(_latencies(timed, results))
+        parts.append(_show_step_times(setup, results))
+        for run in results.rates:
+            parts.append(_show_latencies(run, results))
         comparing_budgets = len(results.rates[0].budgets) > 1
         if results.highest_rate("paged") and not comparing_budgets:
-            parts.append(_highest_rates(results, setup.rate_ratios))
+            parts.append(_show_highest_rates(results, setup.rate_ratios))
     else:
-        parts.append(_memory(setup, results))
-        parts.append(_work(results))
+        parts.append(_show_memory(setup, results))
+        parts.append(_show_work(results))
     if len(results.sweep) > 1:
-        parts.append(_block_sizes(results))
+        parts.append(_show_block_sizes(results))
     parts.append(time_model(setup))
     return "\n\n".join(parts)
 
@@ -48,6 +48,7 @@ def heading(setup: Setup, requests: int, mean_prompt: float, mean_answer: float)
 
 
 def time_model(setup: Setup) -> str:
+    """The closing line, which says how times were estimated."""
     reading = f"bytes / {setup.roofline.bandwidth / 1e9:,g} GB/s"
     arithmetic = f"operations / {setup.roofline.peak / 1e12:,g} TFLOP/s"
     return f"Modelled: a step takes max({reading}, {arithmetic})."
@@ -56,19 +57,21 @@ def time_model(setup: Setup) -> str:
 # ---- With every request queued at the start ------------------------------------------------------
 
 
-def _shares_table(corner: str, figures: list[tuple[str, dict[str, float]]]) -> list[list[str]]:
+def _shares_table(
+    first_heading: str, figures: list[tuple[str, dict[str, float]]]
+) -> list[list[str]]:
     """A row for each (name, fields of a Usage). Published figures have only some of the fields."""
     columns = dict(SHARES)
     if not any(fields.get("free_fraction") for _, fields in figures):
-        del columns["free_fraction"]  # under a steady load, somebody always wants what is left
-    rows = [[corner, *columns.values(), "Mean batch"]]
+        del columns["free_fraction"]  # under a steady load, unallocated slots count as external
+    rows = [[first_heading, *columns.values(), "Mean batch"]]
     for name, fields in figures:
         shares = [f"{fields[share]:.1%}" if share in fields else "" for share in columns]
         rows.append([name, *shares, f"{fields['mean_running']:.1f}"])
     return rows
 
 
-def _memory(setup: Setup, results: Results) -> str:
+def _show_memory(setup: Setup, results: Results) -> str:
     preset = setup.preset
     remarks = {"max": " (naive)", "paged": f" (blocks of {setup.block_size})"}
     figures = []
@@ -95,7 +98,7 @@ def _memory(setup: Setup, results: Results) -> str:
     return "\n".join(lines)
 
 
-def _work(results: Results) -> str:
+def _show_work(results: Results) -> str:
     rows = [["Work done", "Steps", "Preemptions", "Computed / needed", "Requests/s (modelled)"]]
     for policy, usage in results.policies.items():
         rows.append(
@@ -110,7 +113,7 @@ def _work(results: Results) -> str:
     return table(rows)
 
 
-def _block_sizes(results: Results) -> str:
+def _show_block_sizes(results: Results) -> str:
     figures = [(str(size), asdict(usage)) for size, usage in results.sweep.items()]
     headings, *rows = _shares_table("Block size", figures)
     headings.append("Lookups")
@@ -123,17 +126,18 @@ def _block_sizes(results: Results) -> str:
 # ---- With requests that arrive over time ---------------------------------------------------------
 
 
-def _step_times(setup: Setup, results: Results) -> str:
-    """Why a larger batch is nearly free, and a long prompt is not."""
+def _show_step_times(setup: Setup, results: Results) -> str:
+    """Step times, which show that a larger batch adds little time and a long prompt adds much."""
     paged = results.policies["paged"]
-    length = round(paged.token_fraction * setup.slots / paged.mean_running)  # a mean sequence's
+    mean_length = round(paged.token_fraction * setup.slots / paged.mean_running)
     batch_sizes = {1} | {round(usage.mean_running) for usage in results.policies.values()}
     loads = {}
     for batch in sorted(batch_sizes):
-        cached = batch * length
-        loads[f"Decode {batch:,} x {length:,} cached"] = Load(batch, batch, cached, cached)
+        loads[f"Decode {batch:,} x {mean_length:,} cached"] = decode_load(
+            batch, batch * mean_length
+        )
     prompt = min(1024, setup.context - 1)
-    loads[f"Prefill {prompt:,} tokens"] = Load(1, prompt, prompt, pairs(0, prompt))
+    loads[f"Prefill {prompt:,} tokens"] = prefill_load(computed=0, new=prompt)
 
     rows = [["One step (modelled)", "Reading (ms)", "Arithmetic (ms)", "Bound by"]]
     for name, load in loads.items():
@@ -144,21 +148,22 @@ def _step_times(setup: Setup, results: Results) -> str:
     return table(rows)
 
 
-def _latencies(timed: Timed, results: Results) -> str:
+def _show_latencies(run: LatencyRun, results: Results) -> str:
     rows = [["Policy", "Per token", "TTFT p50", "TTFT p99", "Longest gap", "Preemptions"]]
     overloaded = []
-    for policy, latency in timed.policies.items():
-        if policy == "paged" and timed.budgets:
-            for budget, with_budget in timed.budgets.items():
+    for policy, latency in run.policies.items():
+        if policy == "paged" and run.budgets:
+            for budget, with_budget in run.budgets.items():
                 rows.append(_latency_row(f"Paged, budget {budget:,}", with_budget))
         else:
             rows.append(_latency_row(label(policy), latency))
         highest = results.highest_rate(policy)
-        if timed.rate and highest and timed.rate > highest:
+        if run.rate and highest and run.rate > highest:
             overloaded.append(label(policy))
 
-    lines = [f"Latency in ms (modelled), with {timed.title}", table(rows)]
-    if overloaded and len(timed.budgets) <= 1:  # each budget has a highest rate of its own
+    lines = [f"Latency in ms (modelled), with {run.title}", table(rows)]
+    # The highest rate is measured for the first token budget only, and differs for the others.
+    if overloaded and len(run.budgets) <= 1:
         lines.append(f"Overloaded, so more requests would wait longer: {', '.join(overloaded)}.")
     return "\n".join(lines)
 
@@ -168,7 +173,7 @@ def _latency_row(name: str, latency: Latency) -> list[str]:
     return [name, *(f"{1000 * seconds:,.0f}" for seconds in times), f"{latency.preemptions:,}"]
 
 
-def _highest_rates(results: Results, rate_ratios: RateRatios) -> str:
+def _show_highest_rates(results: Results, rate_ratios: RateRatios) -> str:
     rows = [["Highest rate (modelled)", "Requests/s", "Paged sustains", "The paper's Figure 12"]]
     for policy, usage in results.policies.items():
         gain = "" if policy == "paged" else f"{results.gain_over(policy):.1f}x"
@@ -178,5 +183,5 @@ def _highest_rates(results: Results, rate_ratios: RateRatios) -> str:
             published = f"{least:g} to {most:g}x"
         rows.append([label(policy), f"{usage.requests_per_second:.2f}", gain, published])
     if not rate_ratios:
-        rows = [row[:-1] for row in rows]
+        rows = [row[:-1] for row in rows]  # drop the paper's column
     return table(rows)

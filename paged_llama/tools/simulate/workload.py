@@ -1,4 +1,8 @@
-"""The requests to simulate: a trace's rows, fitted to the context and repeated as needed."""
+"""The requests to simulate: a trace's rows, cut to the context and repeated as needed.
+
+A row is one request's prompt length, answer length and optional time of arrival. The trace is
+--lengths, or else the ShareGPT lengths that ship with the package.
+"""
 
 import math
 from itertools import cycle, islice
@@ -14,12 +18,12 @@ from paged_llama.tools.simulate.settings import Settings
 from paged_llama.tools.simulate.setup import Setup
 
 USUAL_REQUESTS = 2000  # as many as the shipped trace has
-RATE_REQUESTS = 500  # with --rate, as each rate is a run of its own
-MOST_REQUESTS = 20_000  # unless the user asks for more: a paged run of so many takes half a minute
-# How many times over the requests would fill the pool. A short trace repeats to reach these.
-USUAL_POOLFULS = 10  # as far as USUAL_REQUESTS allow
-LEAST_POOLFULS = 4  # as far as MOST_REQUESTS allow
-SLOW_TOKENS = 3_000_000  # of answers: a paged run of more takes over ten seconds
+RATE_REQUESTS = 500  # fewer with --rate, because every rate needs its own run of each policy
+MOST_REQUESTS = 20_000  # the limit unless N is given; a paged run of this size takes half a minute
+# A short trace is repeated until its tokens would fill the pool this many times.
+USUAL_POOL_FILLS = 10  # the aim, within USUAL_REQUESTS
+LEAST_POOL_FILLS = 4  # the minimum, within MOST_REQUESTS
+SLOW_TOKENS = 3_000_000  # a paged run with more answer tokens than this takes over ten seconds
 
 
 def read_rows(settings: Settings, count: int | None) -> list[Arrival]:
@@ -71,21 +75,21 @@ def fit_rows(rows: list[Arrival], settings: Settings, setup: Setup) -> list[Arri
 
 
 def first_requests(rows: list[Arrival], count: int) -> Lengths:
-    """So many requests, going round the rows again if there are too few."""
+    """The lengths of `count` requests. The rows repeat if there are too few."""
     return [(row.prompt, row.answer) for row in islice(cycle(rows), count)]
 
 
 def choose_requests(rows: list[Arrival], settings: Settings, slots: int) -> Lengths:
-    """N requests or, by default, enough of them for a queue to form."""
+    """The user's N requests or, by default, enough requests to keep the pool full."""
     requests_per_pool = slots / fmean(row.prompt + row.answer for row in rows)
-    enough = min(math.ceil(LEAST_POOLFULS * requests_per_pool), MOST_REQUESTS)
+    minimum = min(math.ceil(LEAST_POOL_FILLS * requests_per_pool), MOST_REQUESTS)
     if settings.count:
         count = settings.count
     elif settings.rates:
-        count = max(RATE_REQUESTS, enough)
+        count = max(RATE_REQUESTS, minimum)
     else:
-        wanted = max(enough, min(USUAL_POOLFULS * requests_per_pool, USUAL_REQUESTS))
-        count = len(rows) * math.ceil(wanted / len(rows))  # every row runs equally often
+        wanted = max(minimum, min(USUAL_POOL_FILLS * requests_per_pool, USUAL_REQUESTS))
+        count = len(rows) * math.ceil(wanted / len(rows))  # whole repeats of the trace
     if count > len(rows):
         note(f"repeating {counted(len(rows), 'row')} to make {count:,} requests")
 

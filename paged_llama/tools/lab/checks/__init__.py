@@ -1,5 +1,5 @@
-"""The checks of every stage. They know the contracts, and nothing of the script's own answers.
+"""The checks of every stage. They test the contracts, and never compare with the script's code.
 
-`table` lists them by stage. A check is a short function that sets up a case. A *bench* makes the
-calls for it, and judges each one.
+`table` lists the checks by stage. A check is a short function that describes a scenario. Most use a
+test bench (`*bench.py`), which calls the student's code and verifies the result of each call.
 """

@@ -1,4 +1,7 @@
-"""Stages 1 and 3: how many blocks some tokens need, and which slot each token has."""
+"""The checks of `blocks_for` (stage 1) and `translate` (stage 3).
+
+A check's docstring is the title that the student sees if the check fails.
+"""
 
 import math
 

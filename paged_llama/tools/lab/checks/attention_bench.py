@@ -1,6 +1,10 @@
-"""Random queries, keys and values for a step, and the judging of attention's result on them.
+"""The test bench for attention: random inputs for one step, and a reference result.
+
+attention.py uses it for stage 4, and KernelBench extends it for the second lab. If a result is
+wrong, the bench tries the usual mistakes to see whether one of them gives the same numbers.
 
 Shapes: T new tokens, H query heads, G key/value heads, D head size, B block size.
+q and the result are (T, H, D), a sequence's keys are (length, G, D), a pool is (blocks, B, G, D).
 """
 
 import math
@@ -17,8 +21,8 @@ HEAD_DIM = 5
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A sequence in a step, and where its tokens are."""
+class SeqLayout:
+    """One sequence in a step: its block table, and how many of its tokens are new."""
 
     table: list[int]
     computed: int  # tokens from earlier steps
@@ -33,12 +37,12 @@ class AttentionBench:
     def __init__(
         self,
         case: Case,
-        seqs: dict[str, Placed],
+        seqs: dict[str, SeqLayout],
         heads: int,
         block_size: int = 4,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        """`seqs` is by the name that a report uses, which is "" if the transcript has none."""
+        """The keys of `seqs` are the names that a report uses. A lone sequence may be named ""."""
         self.case = case
         self.seqs = seqs
         self.block_size = block_size
@@ -73,31 +77,31 @@ class AttentionBench:
         return torch.stack([contents[name][position] for name, position in self.rows])
 
     def inputs(self) -> dict[str, Tensor]:
-        """Fresh copies, under the names that a call uses."""
+        """Fresh copies of q and the pools, under the names that the code given to case.do uses."""
         return {
             "q": self.q.clone(),
             "k_pool": self.pool(self.keys),
             "v_pool": self.pool(self.values),
         }
 
-    def close(self, a: Tensor, b: Tensor) -> bool:
+    def is_close(self, a: Tensor, b: Tensor) -> bool:
         return torch.allclose(a.double(), b.double(), atol=self.tolerance, equal_nan=True)
 
-    # ---- Judging ----
+    # ---- Verifying a result ----
 
-    def judge_inputs_unchanged(self, used: dict[str, Tensor]) -> None:
+    def verify_inputs_unchanged(self, used: dict[str, Tensor]) -> None:
         for name, original in self.inputs().items():
-            unchanged = used[name].shape == original.shape and self.close(used[name], original)
+            unchanged = used[name].shape == original.shape and self.is_close(used[name], original)
             expect(unchanged, f"{name} to be left as it was", "a change in place")
 
-    def judge(self, out: object, hint: str = "") -> None:
-        """`hint` is added where the wrong numbers themselves do not show the mistake."""
+    def verify(self, out: object, hint: str = "") -> None:
+        """Compare each row with the reference. `hint` is shown if no usual mistake is found."""
         expected = f"a tensor of shape {tuple(self.q.shape)} in q's dtype, {self.q.dtype}"
         if not isinstance(out, Tensor) or out.shape != self.q.shape:
             raise Mismatch(expected, self.case.show(out))
         expect(out.dtype == self.q.dtype, expected, out.dtype)
         for row, (name, position) in enumerate(self.rows):
-            if not self.close(out[row], self._attention(row)):
+            if not self.is_close(out[row], self._reference(row)):
                 token = f"{name}'s token" if name else "the token"
                 raise Mismatch(
                     f"row {row}, which is {token} at position {position}, "
@@ -105,14 +109,18 @@ class AttentionBench:
                     self._diagnose(row, out[row], hint),
                 )
 
-    def _attention(
+    def _reference(
         self,
         row: int,
         visible: int | None = None,
         divisor: float = math.sqrt(HEAD_DIM),
         kv_head_of: Tensor | None = None,
     ) -> Tensor:
-        """One query's result by the definition, as (H, D). The options make it wrong."""
+        """Plain attention for one row of q, as (H, D).
+
+        `_diagnose` uses the options to reproduce mistakes: how many keys are `visible`, the
+        `divisor` of the scores, and the key/value head that each query head reads.
+        """
         name, position = self.rows[row]
         heads = self.q.shape[1]
         if visible is None:
@@ -121,24 +129,24 @@ class AttentionBench:
             kv_head_of = torch.arange(heads) // (heads // KV_HEADS)
         k = self.keys[name][:visible, kv_head_of].double()  # (visible, H, D)
         v = self.values[name][:visible, kv_head_of].double()
-        scores = (k * self.q[row]).sum(-1, keepdim=True) / divisor
+        scores = (k * self.q[row]).sum(-1, keepdim=True) / divisor  # (visible, H, 1)
         return (scores.softmax(0) * v).sum(0)
 
     def _diagnose(self, row: int, got: Tensor, hint: str) -> str:
-        """Name the usual mistake that gives these very numbers, if there is one."""
+        """Name the usual mistake that gives the numbers in `got`, if there is one."""
         if not got.isfinite().all():
             return f"NaN or infinity. {hint}".strip()
         name, _ = self.rows[row]
         for visible in range(1, self.seqs[name].length + 1):
-            if self.close(got, self._attention(row, visible=visible)):
+            if self.is_close(got, self._reference(row, visible=visible)):
                 return f"its attention to positions 0 to {visible - 1}"
         for divisor in (1, HEAD_DIM):
-            if self.close(got, self._attention(row, divisor=divisor)):
+            if self.is_close(got, self._reference(row, divisor=divisor)):
                 return "the result for scores that are not divided by sqrt(D)"
-        if self.close(got, self._attention(row, kv_head_of=torch.arange(len(got)) % KV_HEADS)):
+        if self.is_close(got, self._reference(row, kv_head_of=torch.arange(len(got)) % KV_HEADS)):
             return "query head h paired with key/value head h % G, and not h // (H // G)"
 
-        right = self._attention(row)
+        right = self._reference(row)
         head, index = divmod(int((got - right).abs().argmax()), HEAD_DIM)
         worst = f"{got[head, index]:.4f} at [{row}, {head}, {index}]"
         return f"{worst}, where {right[head, index]:.4f} is right. {hint}".strip()

@@ -1,4 +1,8 @@
-"""A student's pool beside a model of the memory behind it, and the rules that always hold."""
+"""The base class of PoolBench and SchedulerBench, which test a student's pool and scheduler.
+
+A bench creates the student's pool and simulates the KV memory behind it, so it can tell whether a
+block table leads to the right keys and values. It also verifies the pool's invariants.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +17,13 @@ from paged_llama.tools.lab.case import Case, Mismatch, expect
 if TYPE_CHECKING:  # the student's classes have the same attributes as the script's
     from paged_llama.paged import BlockManager, Sequence
 
-# A token and all those before it. Its key and value depend on exactly these, so in the model of
-# the memory, a slot holds a prefix in place of a key and a value.
+# A token and all the tokens before it. A token's key and value depend only on this prefix, so a
+# slot of the simulated memory stores the prefix in their place.
 Prefix = tuple[int, ...]
 
 
 class Sharing(Enum):
-    """How much of the pool a check uses."""
+    """Which of the pool's features for sharing blocks a check uses."""
 
     NONE = auto()  # up to stage 5: the plain BlockPool
     FORKS = auto()  # stage 6: the BlockManager, with its prefix cache off
@@ -34,12 +38,14 @@ class Bench:
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.seqs = case.sequences
+        # memory[block][offset] is one slot. None means that it is unwritten.
         self.memory: list[list[Prefix | None]] = [[None] * block_size for _ in range(num_blocks)]
         self.copies: list[tuple[int, int]] = []  # each call of on_copy(source, target)
-        self._hash_names: dict[str, str] = {}
+        self._hash_names: dict[str, str] = {}  # repr(hash) -> "h1", "h2", ...
 
-        case.names["copy"] = self._copy
-        case.names["sequence"] = self._sequence
+        # The code given to case.do can call these two functions.
+        case.namespace["copy"] = self._copy
+        case.namespace["sequence"] = self._sequence
         self.pool: BlockManager = case.do(f"pool = {self._pool_constructor()}")
         case.describe_state = self.describe_pool
 
@@ -47,16 +53,16 @@ class Bench:
         shape = f"num_blocks={self.num_blocks}, block_size={self.block_size}"
         if not self.has_ref_counts:
             return f"BlockPool({shape})"
-        if not self.has_prefix_cache:  # stage 7 may be unwritten, so these two do nothing
-            self.case.override("BlockManager", publish=_nothing, cached_prefix=_nothing)
+        if not self.has_prefix_cache:  # stub out stage 7's methods, which may be unwritten
+            self.case.override("BlockManager", publish=_stub, cached_prefix=_stub)
         return f"BlockManager({shape}, prefix_cache={self.has_prefix_cache}, on_copy=copy)"
 
     def _sequence(self, tokens: list[int]) -> object:
-        return self.case.names["Sequence"](Request(tokens, 99), tokens)
+        return self.case.namespace["Sequence"](Request(tokens, max_tokens=99), tokens)
 
     def status(self, name: str) -> Enum:
         """A member of the `Status` in the student's file."""
-        member: Enum = self.case.names["Status"][name]
+        member: Enum = self.case.namespace["Status"][name]
         return member
 
     def blocks_needed(self, seq: Sequence) -> int:
@@ -66,7 +72,7 @@ class Bench:
         """For each block, how many tables hold it."""
         return Counter(block for seq in self.seqs.values() for block in seq.block_table)
 
-    # ---- The model of the memory ----
+    # ---- The simulated memory ----
 
     def _copy(self, source: int, target: int) -> None:
         self.copies.append((source, target))
@@ -78,7 +84,7 @@ class Bench:
             logical, offset = divmod(position, self.block_size)
             self.memory[seq.block_table[logical]][offset] = tuple(seq.tokens[: position + 1])
 
-    def check_slots(self, seq: Sequence, end: int) -> None:
+    def verify_slots(self, seq: Sequence, end: int) -> None:
         """Through its table, seq must find the keys and values of its own tokens[:end]."""
         for position in range(end):
             logical, offset = divmod(position, self.block_size)
@@ -92,13 +98,13 @@ class Bench:
                     f"those for the last token of {list(found)}" if found else "an unwritten slot",
                 )
 
-    # ---- The rules that hold after every call ----
+    # ---- The invariants, which hold after every call ----
 
-    def audit(self) -> None:
-        """Every block is free or in a table, and is counted as often as it is held."""
+    def verify_invariants(self) -> None:
+        """Each block is either free or in a table, and its ref_count is its number of tables."""
         for name, seq in self.seqs.items():
-            self._check_block_numbers(f"{name}'s table", seq.block_table)
-        self._check_block_numbers("the free list", list(self.pool.free))
+            self._verify_block_numbers(f"{name}'s table", seq.block_table)
+        self._verify_block_numbers("the free list", list(self.pool.free))
 
         holders = self.holders()
         for block in range(self.num_blocks):
@@ -108,11 +114,11 @@ class Bench:
                 expected = f"block {block} to be either free or in a table"
                 raise Mismatch(expected, "both" if is_free else "neither")
             if self.has_ref_counts:
-                self.case.equal(f"ref_count[{block}]", self.pool.ref_count[block], tables)
+                self.case.expect_equal(f"ref_count[{block}]", self.pool.ref_count[block], tables)
             elif tables > 1:
                 raise Mismatch(f"block {block} to be in one table", f"{tables} tables")
 
-    def _check_block_numbers(self, what: str, blocks: list[int]) -> None:
+    def _verify_block_numbers(self, what: str, blocks: list[int]) -> None:
         valid = all(self._is_block(block) for block in blocks) and len(set(blocks)) == len(blocks)
         expected = f"{what} to hold different ints from 0 to {self.num_blocks - 1}"
         expect(valid, expected, self.case.show(blocks))
@@ -157,5 +163,6 @@ class Bench:
         return self._hash_names.setdefault(repr(item), f"h{len(self._hash_names) + 1}")
 
 
-def _nothing(*args: object, **keywords: object) -> list[int]:
+def _stub(*args: object, **keywords: object) -> list[int]:
+    """Stands in for `publish` and `cached_prefix`: it publishes nothing and finds nothing."""
     return []

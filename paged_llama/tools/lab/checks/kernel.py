@@ -1,12 +1,17 @@
-"""The second lab: attention, one block at a time."""
+"""The checks of the second lab, in which `attend` computes attention one block at a time.
+
+KernelBench (kernel_bench.py) makes the inputs and verifies the result. Many checks shift the
+scores far up or down, so that an online softmax with a wrong maximum overflows or underflows.
+A check's docstring is the title that the student sees if the check fails.
+"""
 
 import torch
 
 from paged_llama.tools.lab.case import Case, Check
-from paged_llama.tools.lab.checks.attention_bench import Placed
+from paged_llama.tools.lab.checks.attention_bench import SeqLayout
 from paged_llama.tools.lab.checks.kernel_bench import KernelBench
 
-# A check differs in one way from those that passed before it, and its hint is about that.
+# Each check adds one difficulty to the checks before it, so its hint names the likely mistake.
 SUBTRACT_HINT = "Is the largest score subtracted before exp, with -inf as the largest of none?"
 OWN_MAXIMUM_HINT = "Does each query have a maximum of its own for each of its heads?"
 RESCALE_HINT = "When the maximum grows, do both `total` and `mixed` shrink to match?"
@@ -14,18 +19,18 @@ CARRY_HINT = "Is the maximum that of all blocks so far, and not of this one alon
 EMPTY_SLOT_HINT = "Is an empty slot read?"
 MASK_HINT = "Are later keys hidden, and is the maximum finite when a whole block is hidden?"
 
-ONE_FULL_BLOCK = Placed([5], computed=3, new=1)
-TWO_FULL_BLOCKS = Placed([5, 2], computed=7, new=1)
-THREE_FULL_BLOCKS = Placed([5, 2, 7], computed=11, new=1)
-CHUNK = Placed([8, 2, 5], computed=6, new=4)
+ONE_FULL_BLOCK = SeqLayout([5], computed=3, new=1)
+TWO_FULL_BLOCKS = SeqLayout([5, 2], computed=7, new=1)
+THREE_FULL_BLOCKS = SeqLayout([5, 2, 7], computed=11, new=1)
+CHUNK = SeqLayout([8, 2, 5], computed=6, new=4)
 GROUPED_HEADS = 6  # three for each key/value head
 
 
 def _attend_to_a_long_table(
     case: Case, new: int, heads: int = 2, dtype: torch.dtype = torch.float32
 ) -> None:
-    """With 32 blocks of 16, all their keys, values or scores are over the limit on size."""
-    seq = Placed(list(range(32, 0, -1)), computed=32 * 16 - new, new=new)
+    """Use 32 blocks, so that a tensor of all the keys, values or scores breaks the size limit."""
+    seq = SeqLayout(list(range(32, 0, -1)), computed=32 * 16 - new, new=new)
     KernelBench(case, seq, heads, block_size=16, dtype=dtype).attend(limit_size=True)
 
 
@@ -54,7 +59,7 @@ def low_scores(case: Case) -> None:
 def heads_far_apart(case: Case) -> None:
     """One head scores near 400, and the other near -400."""
     bench = KernelBench(case, ONE_FULL_BLOCK)
-    bench.shift_scores([400], lowered=(0, 1))
+    bench.shift_scores([400], negate_at=(0, 1))
     bench.attend(OWN_MAXIMUM_HINT)
 
 
@@ -95,7 +100,7 @@ def falling_scores(case: Case) -> None:
 def heads_far_apart_in_each_block(case: Case) -> None:
     """In each block, one head scores near 400 and the other near -400."""
     bench = KernelBench(case, TWO_FULL_BLOCKS)
-    bench.shift_scores([400, 401], lowered=(0, 1))
+    bench.shift_scores([400, 401], negate_at=(0, 1))
     bench.attend(OWN_MAXIMUM_HINT)
 
 
@@ -119,23 +124,23 @@ SEVERAL_BLOCKS = [
 
 def partly_empty_block(case: Case) -> None:
     """A last block that is partly empty."""
-    KernelBench(case, Placed([5, 2], computed=5, new=1)).attend(EMPTY_SLOT_HINT)
+    KernelBench(case, SeqLayout([5, 2], computed=5, new=1)).attend(EMPTY_SLOT_HINT)
 
 
 def prefill(case: Case) -> None:
     """A prefill."""
-    KernelBench(case, Placed([3, 0, 6], computed=0, new=10)).attend(MASK_HINT)
+    KernelBench(case, SeqLayout([3, 0, 6], computed=0, new=10)).attend(MASK_HINT)
 
 
 def chunk_with_spare_blocks(case: Case) -> None:
     """A chunk, whose table has blocks for the rest too."""
-    KernelBench(case, Placed([4, 1, 6, 8], computed=5, new=4)).attend()
+    KernelBench(case, SeqLayout([4, 1, 6, 8], computed=5, new=4)).attend()
 
 
 def queries_far_apart(case: Case) -> None:
     """In one head, a query scores near -400 and the others near 400."""
     bench = KernelBench(case, CHUNK)
-    bench.shift_scores([400, 400, 400], lowered=(2, 0))
+    bench.shift_scores([400, 400, 400], negate_at=(2, 0))
     bench.attend(OWN_MAXIMUM_HINT)
 
 
@@ -166,19 +171,19 @@ CAUSAL_AND_PART_FILLED = [
 
 def grouped_heads(case: Case) -> None:
     """Three query heads to a key/value head."""
-    KernelBench(case, CHUNK, GROUPED_HEADS).attend()
+    KernelBench(case, CHUNK, heads=GROUPED_HEADS).attend()
 
 
 def grouped_heads_far_apart(case: Case) -> None:
     """Of three query heads that share their keys, one scores near -400 and two near 400."""
-    bench = KernelBench(case, CHUNK, GROUPED_HEADS)
-    bench.shift_scores([400, 400, 400], lowered=(0, 1))
+    bench = KernelBench(case, CHUNK, heads=GROUPED_HEADS)
+    bench.shift_scores([400, 400, 400], negate_at=(0, 1))
     bench.attend(OWN_MAXIMUM_HINT)
 
 
 def grouped_heads_in_16_bits(case: Case) -> None:
     """Three query heads to a key/value head, in bfloat16."""
-    KernelBench(case, CHUNK, GROUPED_HEADS, dtype=torch.bfloat16).attend()
+    KernelBench(case, CHUNK, heads=GROUPED_HEADS, dtype=torch.bfloat16).attend()
 
 
 def long_table_in_16_bits(case: Case) -> None:

@@ -1,4 +1,8 @@
-"""Calling a student's `attend` on one sequence, with its scores set high or low."""
+"""The test bench for the checks in kernel.py: it calls a student's `attend` on one sequence.
+
+It adds two things to AttentionBench: scores can be shifted up or down, and a limit on the size of
+tensors can enforce that `attend` works on one block at a time. D is the head size.
+"""
 
 import io
 import math
@@ -15,7 +19,7 @@ from paged_llama.tools.lab.checks.attention_bench import (
     HEAD_DIM,
     KV_HEADS,
     AttentionBench,
-    Placed,
+    SeqLayout,
 )
 from paged_llama.tools.lab.student import Stopped
 
@@ -31,7 +35,7 @@ class KernelBench(AttentionBench):
     def __init__(
         self,
         case: Case,
-        seq: Placed,
+        seq: SeqLayout,
         heads: int = KV_HEADS,
         block_size: int = 4,
         dtype: torch.dtype = torch.float32,
@@ -39,55 +43,57 @@ class KernelBench(AttentionBench):
         super().__init__(case, {_UNNAMED: seq}, heads, block_size, dtype)
         self.seq = seq
 
-    def shift_scores(self, by_block: list[int], lowered: tuple[int, int] | None = None) -> None:
+    def shift_scores(self, by_block: list[int], negate_at: tuple[int, int] | None = None) -> None:
         """Add a number to the scores of each logical block.
 
-        For one query and head, `lowered` as (row, head), the numbers are subtracted instead.
+        `negate_at` is a (row, head) of q, for which the numbers are subtracted instead.
         """
-        # With sqrt(D) as a query's first element, a key's first element is added to its score.
+        # A score is q . k / sqrt(D). With q[0] = sqrt(D), adding x to k[0] adds x to the score.
         self.q[..., 0] = math.sqrt(HEAD_DIM)
-        if lowered is not None:
-            row, head = lowered
+        if negate_at is not None:
+            row, head = negate_at
             self.q[row, head, 0] *= -1
         for block, shift in zip(self.keys[_UNNAMED].split(self.block_size), by_block, strict=True):
             block[..., 0] += shift
 
     def attend(self, hint: str = "", limit_size: bool = False) -> None:
+        """Call the student's `attend`, and verify the result."""
         inputs = self.inputs()
-        self.case.names.update(inputs)
+        self.case.namespace.update(inputs)
         if limit_size:
-            # This is room for each query to meet a few blocks' keys, element by element.
+            # The elementwise product of q and one block's keys has block_size * q.numel()
+            # elements. Allow four times that.
             limit = 4 * self.block_size * self.q.numel()
             self.case.around_calls = _LimitTensorSize(limit, [inputs["k_pool"], inputs["v_pool"]])
         self.case.comment(f"q is {tuple(self.q.shape)}, and a pool is {self.pool_shape}")
         out = self.case.do(f"attend(q, k_pool, v_pool, {self.seq.table}, {self.seq.length})")
         try:
-            self.judge(out, hint)
+            self.verify(out, hint)
         except Mismatch as mismatch:
             if self._right_with_blocks_in_order():
                 raise Mismatch(mismatch.expected, _PHYSICAL_FOR_LOGICAL) from None
             raise
-        self.judge_inputs_unchanged(inputs)
+        self.verify_inputs_unchanged(inputs)
 
     def _right_with_blocks_in_order(self) -> bool:
-        """Whether the result is right once each physical block has its logical block's number."""
+        """Whether `attend` is right with the table [0, 1, 2, ...], where physical = logical."""
         in_order = replace(self.seq, table=list(range(len(self.seq.table))))
         self.seqs[_UNNAMED] = in_order
-        attend = self.case.names["attend"]
+        attend = self.case.namespace["attend"]
         q, k_pool, v_pool = self.inputs().values()
         try:
             # This call is not in the transcript, so what it prints is left out of the report.
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                self.judge(attend(q, k_pool, v_pool, in_order.table, in_order.length))
+                self.verify(attend(q, k_pool, v_pool, in_order.table, in_order.length))
         except (Exception, Stopped):
             return False
         return True
 
 
 class _LimitTensorSize(TorchFunctionMode):
-    """Sees the result of every torch call, and stops at one that takes too much new memory.
+    """Intercepts every torch call, and raises Stopped if its result takes too much memory.
 
-    A view of a pool takes none. One partial result for each block is well within the limit.
+    A view of a pool is exempt. Keeping a partial result for each block stays within the limit.
     """
 
     def __init__(self, max_elements: int, pools: list[Tensor]) -> None:

@@ -1,4 +1,8 @@
-"""Stages 2, 6 and 7: the pool and the block manager, one call at a time."""
+"""The checks of the pool (stage 2), copy-on-write (stage 6) and the prefix cache (stage 7).
+
+The checks need few assertions, because PoolBench (pool_bench.py) verifies every call that it makes.
+A check's docstring is the title that the student sees if the check fails.
+"""
 
 import string
 
@@ -8,15 +12,18 @@ from paged_llama.tools.lab.checks.pool_bench import PoolBench
 
 
 def _make_random_calls(case: Case, sharing: Sharing) -> None:
+    """Create, allocate, compute, grow, fork and release sequences in a random order."""
     rng = case.random
-    bench = PoolBench(case, sharing, rng.randint(3, 7), block_size=rng.choice([1, 2, 2, 3]))
+    bench = PoolBench(
+        case, sharing, num_blocks=rng.randint(3, 7), block_size=rng.choice([1, 2, 2, 3])
+    )
     unused_names = iter(string.ascii_lowercase)
     for _ in range(24):
-        name = rng.choice([*bench.seqs, None])
-        roll = rng.random()
+        name = rng.choice([*bench.seqs, None])  # None: create a sequence
+        roll = rng.random()  # chooses among the calls that suit the sequence's state
         if name is None:
             length = rng.randint(1, 3 * bench.block_size)
-            # With only two token ids, beginnings often match.
+            # With only two token ids, prompts often share a prefix.
             bench.new(next(unused_names), rng.choices([1, 2], weights=[3, 1], k=length))
             continue
         seq = bench.seqs[name]
@@ -264,7 +271,7 @@ def cache_turned_off(case: Case) -> None:
     for name in ("a", "b"):
         seq = case.do(f"{name} = Sequence(Request([1, 2, 3], max_tokens=1), [1, 2, 3])")
         case.do(f"pool.allocate({name})")
-        case.equal(f"{name}.num_computed", seq.num_computed, 0)
+        case.expect_equal(f"{name}.num_computed", seq.num_computed, 0)
         case.do(f"pool.publish({name}, 0, 3)")
 
 

@@ -1,6 +1,7 @@
-"""Driving a student's pool one call at a time, and judging each call.
+"""The test bench for the checks in pool.py: it calls a student's pool, and verifies each call.
 
-No rule here minds which free block is chosen, or what the prefix cache uses for a hash.
+Sequences are referred to by the names that the transcript shows, such as "a". The student may
+choose any free block, and any hash function for the prefix cache.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from paged_llama.tools.lab.checks.bench import Bench, Prefix, Sharing
 
 
 @dataclass(frozen=True)
-class Allocation:
+class ExpectedAllocation:
     """What a call of `allocate` should do, worked out before the call."""
 
     old_table: list[int]
@@ -24,12 +25,12 @@ class Allocation:
 class PoolBench(Bench):
     def __init__(self, case: Case, sharing: Sharing, num_blocks: int, block_size: int) -> None:
         super().__init__(case, sharing, num_blocks, block_size)
-        # What each block was published with. It is forgotten when the block is taken again.
+        # The prefix that each block was published under, until the block is reused.
         self.published: dict[int, Prefix] = {}
-        # What the prefix cache must be able to find. Of two equal blocks it may keep either, so a
-        # prefix leaves this set as soon as one block that held it is taken.
+        # The prefixes that the prefix cache must find. If two blocks hold the same prefix, the
+        # cache may remember either, so the prefix leaves this set when either block is reused.
         self.findable: set[Prefix] = set()
-        if self.has_ref_counts:  # `fork` is the scheduler's
+        if self.has_ref_counts:  # `fork` is a method of Scheduler
             case.do("scheduler = Scheduler(pool, max_batch_tokens=99, max_running=99)")
 
     # ---- What a check can do ----
@@ -50,46 +51,47 @@ class PoolBench(Bench):
         return self.allocate(name)
 
     def allocate(self, name: str) -> bool:
+        """Call pool.allocate, verify all its effects, and return whether the sequence fitted."""
         seq = self.seqs[name]
         plan = self._plan_allocation(name)
         holders_before = self.holders()
-        contents_before = self._contents()
+        snapshot_before = self._snapshot()
         copies_before = len(self.copies)
 
         fits = self.case.do(f"pool.allocate({name})")
 
-        self._judge_answer(plan, fits)
-        self.audit()
+        self._verify_return_value(plan, fits)
+        self.verify_invariants()
         if not fits:
-            unchanged = self._contents() == contents_before
+            unchanged = self._snapshot() == snapshot_before
             expect(unchanged, "no change, as it returned False", "a change")
             return False
 
         table = seq.block_table
-        self.case.equal(f"the length of {name}'s table", len(table), self.blocks_needed(seq))
+        self.case.expect_equal(f"the length of {name}'s table", len(table), self.blocks_needed(seq))
         if plan.old_table:
-            self.case.equal(f"{name}.num_computed", seq.num_computed, plan.old_num_computed)
+            self.case.expect_equal(f"{name}.num_computed", seq.num_computed, plan.old_num_computed)
             new_blocks = table[len(plan.old_table) :]
         else:
-            self._judge_hits(name, plan)
+            self._verify_hits(name, plan)
             new_blocks = table[seq.num_computed // self.block_size :]
-        self._judge_copies(name, plan, self.copies[copies_before:])
+        self._verify_copies(name, plan, self.copies[copies_before:])
         for block in new_blocks:
             if holders_before[block]:
                 raise Mismatch(f"{name} to get a free block", f"{block}, which was in use")
             self.memory[block] = [None] * self.block_size
         self._forget_taken_blocks(name, plan)
-        self.check_slots(seq, seq.num_computed)
+        self.verify_slots(seq, seq.num_computed)
         return True
 
     def compute(self, name: str, count: int | None = None) -> None:
-        """Do what a step does for a sequence that has its slots: by default, for all its tokens."""
+        """Imitate a step: publish and write the next `count` tokens, by default all that remain."""
         seq = self.seqs[name]
         start = seq.num_computed
         end = len(seq.tokens) if count is None else start + count
         if self.has_prefix_cache:
             self.case.do(f"pool.publish({name}, {start}, {end})")
-            self.audit()
+            self.verify_invariants()
             for logical in range(start // self.block_size, end // self.block_size):
                 prefix = tuple(seq.tokens[: (logical + 1) * self.block_size])
                 self.published[seq.block_table[logical]] = prefix
@@ -101,57 +103,58 @@ class PoolBench(Bench):
         seq = self.seqs[name]
         tokens = list(seq.tokens)
         self.case.do(f"pool.release({name})")
-        self.case.equal(f"{name}'s table", seq.block_table, [])
-        self.audit()
-        self.case.equal(f"{name}.num_computed", seq.num_computed, 0)
-        self.case.equal(f"{name}.tokens", seq.tokens, tokens)
+        self.case.expect_equal(f"{name}'s table", seq.block_table, [])
+        self.verify_invariants()
+        self.case.expect_equal(f"{name}.num_computed", seq.num_computed, 0)
+        self.case.expect_equal(f"{name}.tokens", seq.tokens, tokens)
 
     def fork(self, parent_name: str, name: str) -> None:
+        """Call scheduler.fork, and verify that the child has the same blocks but its own lists."""
         case = self.case
         parent = self.seqs[parent_name]
-        scheduler = case.names["scheduler"]
+        scheduler = case.namespace["scheduler"]
         if parent not in scheduler.running:  # the contract promises a parent that is running
-            parent.status = case.names["Status"].RUNNING
+            parent.status = case.namespace["Status"].RUNNING
             scheduler.running.append(parent)
 
         child = case.do(f"{name} = scheduler.fork({parent_name}, sample=1)")
 
-        is_new = isinstance(child, case.names["Sequence"]) and child is not parent
+        is_new = isinstance(child, case.namespace["Sequence"]) and child is not parent
         expect(is_new, "a new Sequence", case.show(child))
         self.seqs[name] = child
         for field in ("tokens", "block_table", "num_computed"):
-            case.equal(f"{name}.{field}", getattr(child, field), getattr(parent, field))
+            case.expect_equal(f"{name}.{field}", getattr(child, field), getattr(parent, field))
         for field in ("tokens", "block_table", "hashes"):
             if getattr(child, field) is getattr(parent, field):
                 raise Mismatch(f"{name}.{field} to be a list of its own", f"{parent_name}'s list")
-        self.audit()
+        self.verify_invariants()
         expect(child.request is parent.request, f"{parent_name}'s request", "another one")
-        case.equal(f"{name}.sample", child.sample, 1)
+        case.expect_equal(f"{name}.sample", child.sample, 1)
         if child.random.getstate() != child.request.random_stream(1).getstate():
             raise Mismatch(f"{name}.random to be the stream of its own sample", "another stream")
-        case.equal(f"{name}.status", child.status, self.status("RUNNING"))
-        case.equal("the end of scheduler.running", scheduler.running[-1:], [child])
+        case.expect_equal(f"{name}.status", child.status, self.status("RUNNING"))
+        case.expect_equal("the end of scheduler.running", scheduler.running[-1:], [child])
 
-    # ---- Judging a call of `allocate` ----
+    # ---- Verifying a call of `allocate` ----
 
-    def _contents(self) -> object:
+    def _snapshot(self) -> object:
         """Everything that a refused allocation must leave as it was."""
         tables = [(list(seq.block_table), seq.num_computed) for seq in self.seqs.values()]
         return tables, sorted(self.pool.free), len(self.copies)
 
-    def _plan_allocation(self, name: str) -> Allocation:
+    def _plan_allocation(self, name: str) -> ExpectedAllocation:
         seq = self.seqs[name]
         holders = self.holders()
         to_write = seq.block_table[seq.num_computed // self.block_size :]
         to_copy = [block for block in to_write if holders[block] > 1]
 
         cached = [] if seq.block_table else self._findable_prefixes(seq.tokens)
-        # A cached block that is free leaves the free list, just as a new block does. One that is
-        # in another table costs nothing.
+        # A cache hit on a free block uses up a free block, as a new block does. A hit on a block
+        # that another table holds uses none.
         free_and_cached = {prefix for block, prefix in self.published.items() if not holders[block]}
         hits_in_use = len(set(cached) - free_and_cached)
         block_with = {prefix: block for block, prefix in self.published.items()}
-        return Allocation(
+        return ExpectedAllocation(
             old_table=list(seq.block_table),
             old_num_computed=seq.num_computed,
             hits=[block_with.get(prefix) for prefix in cached],
@@ -161,7 +164,7 @@ class PoolBench(Bench):
         )
 
     def _findable_prefixes(self, tokens: list[int]) -> list[Prefix]:
-        """One for each full block up to the first miss. The last token's block is never reused."""
+        """The prefixes that must hit: one per block until a miss, except the last token's block."""
         prefixes = []
         for end in range(self.block_size, len(tokens), self.block_size):
             prefix = tuple(tokens[:end])
@@ -170,22 +173,23 @@ class PoolBench(Bench):
             prefixes.append(prefix)
         return prefixes
 
-    def _judge_answer(self, plan: Allocation, fits: object) -> None:
+    def _verify_return_value(self, plan: ExpectedAllocation, fits: object) -> None:
         should_fit = plan.cost <= plan.num_free
-        # A prefix cache may find more than it must, and so need less. Other rules judge its hits.
+        # A prefix cache may find more than `findable` has, and so need fewer free blocks.
+        # verify_slots catches a hit on the wrong block.
         may_find_more = self.has_prefix_cache and not plan.old_table
         if fits is should_fit or (fits is True and may_find_more):
             return
         reason = f"it needs {plan.cost} of the free blocks and there are {plan.num_free}"
         raise Mismatch(f"{should_fit}, as {reason}", self.case.show(fits))
 
-    def _judge_hits(self, name: str, plan: Allocation) -> None:
-        """A new table's computed tokens are those that it found in the prefix cache."""
+    def _verify_hits(self, name: str, plan: ExpectedAllocation) -> None:
+        """After a first allocation, num_computed must count the tokens found in the cache."""
         seq = self.seqs[name]
         what = f"{name}.num_computed"
         computed = seq.num_computed
         if not self.has_prefix_cache:
-            self.case.equal(what, computed, 0)
+            self.case.expect_equal(what, computed, 0)
         if computed >= len(seq.tokens):
             raise Mismatch(f"{name}'s last token left to compute", f"{what} = {computed}")
         least = len(plan.hits) * self.block_size
@@ -196,8 +200,10 @@ class PoolBench(Bench):
             raise Mismatch(expected, computed)
         expect(computed % self.block_size == 0, f"{what} to count whole blocks", computed)
 
-    def _judge_copies(self, name: str, plan: Allocation, copies: list[tuple[int, int]]) -> None:
-        """The shared blocks that it will write in are replaced by copies. The others stay."""
+    def _verify_copies(
+        self, name: str, plan: ExpectedAllocation, copies: list[tuple[int, int]]
+    ) -> None:
+        """Shared blocks that the sequence will write in must be copied, and all others kept."""
         expected_copies = []
         for old, new in zip(plan.old_table, self.seqs[name].block_table, strict=False):
             if old in plan.to_copy:
@@ -207,10 +213,10 @@ class PoolBench(Bench):
             else:
                 expect(new == old, f"{name} to keep block {old}", f"block {new} in its place")
         if self.has_ref_counts:
-            self.case.equal("the calls of on_copy(source, target)", copies, expected_copies)
+            self.case.expect_equal("the calls of on_copy(source, target)", copies, expected_copies)
 
-    def _forget_taken_blocks(self, name: str, plan: Allocation) -> None:
-        """A block that was taken to be written in no longer holds what it was published with."""
+    def _forget_taken_blocks(self, name: str, plan: ExpectedAllocation) -> None:
+        """A newly taken block will be overwritten, so its old prefix need no longer be found."""
         seq = self.seqs[name]
         for block in seq.block_table[seq.num_computed // self.block_size :]:
             if block not in plan.old_table and block in self.published:

@@ -1,6 +1,7 @@
-"""Running a student's scheduler over the model of the memory, and judging every step.
+"""The test bench for scheduling.py: it runs a student's scheduler and verifies each step.
 
-No rule here minds which of the candidates is chosen as a victim.
+The simulated memory of bench.py stands in for the model. `budget` is the scheduler's
+max_batch_tokens, and a victim is a preempted sequence. The student may choose any victim.
 """
 
 from __future__ import annotations
@@ -37,8 +38,8 @@ class SchedulerBench(Bench):
             case.override("BlockPool", publish=self._publish)
         super().__init__(case, sharing, num_blocks, block_size)
 
-        case.names["submit"] = self._submit
-        case.names["model"] = self._model
+        case.namespace["submit"] = self._submit
+        case.namespace["model"] = self._model
         limits = f"max_batch_tokens={budget}, max_running={max_running}"
         self.scheduler: Scheduler = case.do(f"scheduler = Scheduler(pool, {limits})")
         case.describe_state = self._describe_pool_and_queues
@@ -60,11 +61,12 @@ class SchedulerBench(Bench):
         raise Mismatch("every request to finish", f"{MAX_STEPS} steps without an end")
 
     def step(self) -> None:
+        """Call `schedule` and verify the work that it returns, then run that work."""
         case = self.case
         running = list(self.scheduler.running)
         waiting = list(self.scheduler.waiting)
-        wanted = sum(self.blocks_needed(seq) - len(seq.block_table) for seq in running)
-        shortfall = max(wanted - len(self.pool.free), 0)
+        missing = sum(self.blocks_needed(seq) - len(seq.block_table) for seq in running)
+        shortfall = max(missing - len(self.pool.free), 0)  # blocks that preemption must free
         computed = {seq: seq.num_computed for seq in running + waiting}
         tokens = {name: list(seq.tokens) for name, seq in self.seqs.items()}
         self.publish_calls.clear()
@@ -72,40 +74,41 @@ class SchedulerBench(Bench):
         work = case.do("work = scheduler.schedule()")
 
         for name, seq in self.seqs.items():
-            case.equal(f"{name}.tokens", seq.tokens, tokens[name])
-        self.judge_queues()
-        self._judge_work(work)
-        # With sharing, a victim may free nothing or start again at once, so these do not hold.
+            case.expect_equal(f"{name}.tokens", seq.tokens, tokens[name])
+        self.verify_queues()
+        self._verify_work(work)
+        # The remaining rules apply only without sharing. With shared blocks, a victim may free
+        # no block, or may be admitted again in the same step.
         if not self.has_ref_counts:
             victims = [seq for seq in running if seq not in self.scheduler.running]
             expected = f"at most {shortfall} preempted, as the running lack {shortfall} blocks"
             expect(len(victims) <= shortfall, expected, case.show(victims))
-            self.judge_victims(victims)
-            self._judge_order(work, running, waiting, victims)
+            self.verify_victims(victims)
+            self._verify_order(work, running, waiting, victims)
             for seq, _ in work:
-                case.equal(f"{case.show(seq)}.num_computed", seq.num_computed, computed[seq])
-            self._judge_budget(work, preempted=bool(victims))
+                case.expect_equal(f"{case.show(seq)}.num_computed", seq.num_computed, computed[seq])
+            self._verify_budget(work, preempted=bool(victims))
 
         case.do("scheduler.step(work, model(work))")
         self._name_forks()
-        self.judge_queues()
+        self.verify_queues()
 
-    # ---- The stand-ins that the transcript's calls use ----
+    # ---- The functions that the code given to case.do can call ----
 
     def _publish(self, seq: Sequence, start: int, end: int) -> None:
         self.publish_calls.append((seq, start, end))
 
     def _submit(self, prompt: list[int], max_tokens: int, samples: int = 1) -> Sequence:
-        temperature = 1.0 if samples > 1 else 0.0  # so that a request's samples grow apart
+        temperature = 1.0 if samples > 1 else 0.0  # so that a request's samples differ
         self.scheduler.add(Request(prompt, max_tokens, samples=samples, temperature=temperature))
         return self.scheduler.waiting[-1]
 
     def _model(self, work: Work) -> Tensor:
-        """Like the real forward pass, it writes all new keys before it reads any."""
+        """Stand in for the forward pass, which writes all new keys before it reads any."""
         for seq, count in work:
             self.write(seq, seq.num_computed, seq.num_computed + count)
         for seq, count in work:
-            self.check_slots(seq, seq.num_computed + count)
+            self.verify_slots(seq, seq.num_computed + count)
         return torch.zeros(len(work), 3)  # three tokens, all equally likely
 
     def _name_forks(self) -> None:
@@ -122,7 +125,7 @@ class SchedulerBench(Bench):
 
     # ---- The rules ----
 
-    def judge_queues(self) -> None:
+    def verify_queues(self) -> None:
         """An unfinished sequence is in exactly one queue, and holds nothing if it waits."""
         case = self.case
         running = self.scheduler.running
@@ -133,16 +136,16 @@ class SchedulerBench(Bench):
             if not finished:
                 expected = f"{name} to be either running or waiting"
                 expect(len(queues) == 1, expected, " and ".join(queues) or "neither")
-                case.equal(f"{name}.status", seq.status, self.status(queues[0].upper()))
+                case.expect_equal(f"{name}.status", seq.status, self.status(queues[0].upper()))
             if queues == ["waiting"]:
-                case.equal(f"the table of {name}, which waits,", seq.block_table, [])
-                case.equal(f"{name}.num_computed", seq.num_computed, 0)
+                case.expect_equal(f"the table of {name}, which waits,", seq.block_table, [])
+                case.expect_equal(f"{name}.num_computed", seq.num_computed, 0)
         if len(running) > self.max_running:
             raise Mismatch(f"at most {self.max_running} running", case.show(running))
-        self.audit()
+        self.verify_invariants()
 
-    def _judge_work(self, work: Work) -> None:
-        """What must hold for the step to be computed at all."""
+    def _verify_work(self, work: Work) -> None:
+        """The work must be valid: running sequences with enough blocks, within the budget."""
         show = self.case.show
         is_list_of_pairs = isinstance(work, list) and all(
             isinstance(item, tuple) and len(item) == 2 for item in work
@@ -153,47 +156,51 @@ class SchedulerBench(Bench):
             expect(seq in self.scheduler.running, "only running sequences in the work", name)
             expect(len(dict(work)) == len(work), "no sequence twice in the work", show(work))
             needed = self.blocks_needed(seq)
-            self.case.equal(f"the length of {name}'s table", len(seq.block_table), needed)
+            self.case.expect_equal(f"the length of {name}'s table", len(seq.block_table), needed)
             left = len(seq.tokens) - seq.num_computed
             expected = f"{name} to compute at least 1 token, and at most the {left} it has left"
             expect(type(count) is int and 1 <= count <= left, expected, show(count))
         total = sum(count for _, count in work)
         expect(total <= self.budget, f"at most {self.budget} tokens in a step", total)
 
-    def judge_victims(self, victims: list[Sequence]) -> None:
+    def verify_victims(self, victims: list[Sequence]) -> None:
         front = list(self.scheduler.waiting)[: len(victims)]
         expected = f"the preempted, {self.case.show(victims)}, at the front of the queue"
         expect(set(front) == set(victims), expected, self.case.show(front))
 
-    def _judge_order(
+    def _verify_order(
         self,
         work: Work,
         was_running: list[Sequence],
         was_waiting: list[Sequence],
         victims: list[Sequence],
     ) -> None:
-        """First come, first served: apart from the victims, nobody changes places."""
+        """First come, first served: all sequences but the victims keep their order."""
         case = self.case
         running = list(self.scheduler.running)
         waiting = list(self.scheduler.waiting)[len(victims) :]
-        line = [seq for seq in was_running + was_waiting if seq not in victims]
-        case.equal("the order of arrival, running and then waiting,", running + waiting, line)
+        arrival_order = [seq for seq in was_running + was_waiting if seq not in victims]
+        case.expect_equal(
+            "the order of arrival, running and then waiting,", running + waiting, arrival_order
+        )
 
-        listed = [seq for seq, _ in work]
-        case.equal("the sequences in the work", listed, line[: len(work)])
-        started_idle = [seq for seq in running if seq not in was_running + listed]
+        in_work = [seq for seq, _ in work]
+        case.expect_equal("the sequences in the work", in_work, arrival_order[: len(work)])
+        started_idle = [seq for seq in running if seq not in was_running + in_work]
         expect(not started_idle, "nobody started who has no work", case.show(started_idle))
 
         calls = [(seq, seq.num_computed, seq.num_computed + count) for seq, count in work]
-        case.equal("the calls of publish(seq, start, end)", self.publish_calls, calls)
+        case.expect_equal("the calls of publish(seq, start, end)", self.publish_calls, calls)
 
-    def _judge_budget(self, work: Work, preempted: bool) -> None:
-        """Nothing that could run is left out, though after a preemption nobody need start."""
+    def _verify_budget(self, work: Work, preempted: bool) -> None:
+        """The step must use all the budget it can, but need not admit after a preemption."""
         show = self.case.show
         left = self.budget
         for seq, count in work:
-            due = min(len(seq.tokens) - seq.num_computed, left)
-            self.case.equal(f"{show(seq)}'s count, with {left} left of the budget,", count, due)
+            expected_count = min(len(seq.tokens) - seq.num_computed, left)
+            self.case.expect_equal(
+                f"{show(seq)}'s count, with {left} left of the budget,", count, expected_count
+            )
             left -= count
         if left == 0:
             return

@@ -1,4 +1,8 @@
-"""Stage 5, and stages 6 and 7 again: whole runs of the scheduler."""
+"""The checks that run the whole scheduler: alone (stage 5), and with sharing (stages 6 and 7).
+
+The checks need few assertions, because SchedulerBench (scheduler_bench.py) verifies every step.
+A check's docstring is the title that the student sees if the check fails.
+"""
 
 from paged_llama.tools.lab.case import Case, Check, expect
 from paged_llama.tools.lab.checks.bench import Sharing
@@ -25,7 +29,7 @@ def _answer_random_requests(case: Case, sharing: Sharing) -> None:
     )
     for name in "abcd"[: rng.randint(2, 4)]:
         length = rng.randint(1, 3 * bench.block_size)
-        prompt = rng.choices([0, 1], weights=[3, 1], k=length)  # so that beginnings often match
+        prompt = rng.choices([0, 1], weights=[3, 1], k=length)  # prompts often share a prefix
         samples = rng.randint(1, 3) if bench.has_ref_counts else 1
         bench.submit(name, prompt, max_tokens=rng.randint(1, 6), samples=samples)
     bench.finish()
@@ -85,8 +89,8 @@ def a_preemption(case: Case) -> None:
     expect(victim in bench.scheduler.running, "a or b", case.show(victim))
     for name in ("a", "b"):
         case.do(f"scheduler.make_room([{name}])")
-        bench.judge_queues()
-        bench.judge_victims([bench.seqs[name]])
+        bench.verify_queues()
+        bench.verify_victims([bench.seqs[name]])
     bench.finish()
 
 
@@ -180,7 +184,7 @@ def equal_prompts_in_one_step(case: Case) -> None:
     bench.submit("b", [1, 2, 3, 4, 5], max_tokens=2)
     bench.step()
     full_blocks = bench.seqs["a"].block_table[:2]
-    case.equal("the start of b's table", bench.seqs["b"].block_table[:2], full_blocks)
+    case.expect_equal("the start of b's table", bench.seqs["b"].block_table[:2], full_blocks)
     bench.finish()
 
 
