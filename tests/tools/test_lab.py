@@ -84,7 +84,7 @@ def test_the_file_is_the_original_less_the_answers(lab):
 def test_no_part_of_an_answer_is_left_in_a_function_of_its_own(lab):
     """Whatever is given is either used by the given code, or offered by a contract."""
     source = todays(lab)
-    original = lab.source.read_text("utf-8")
+    original = ast.unparse(ast.parse(lab.source.read_bytes()))  # without its comments
     left_out = {contract.function for stage in lab.stages for contract in stage.contracts}
     for name in functions(source).keys() - left_out:
         use = re.compile(rf"(?<!def )\b{name.split('.')[-1]}\(")
