@@ -154,7 +154,7 @@ class Batch:
 
     def __init__(self, seqs: list[Sequence], block_size: int, device: torch.device) -> None:
         ints = partial(torch.tensor, dtype=torch.int32, device=device)
-        # For each of the T new tokens: what it is, and the slot for its key and value.
+        # For each of the T new tokens: its id, position, and slot in the cache.
         new = [(seq, p) for seq in seqs for p in range(seq.num_computed, len(seq.tokens))]
         self.ids = ints([seq.tokens[p] for seq, p in new])
         self.positions = ints([p for _, p in new])
@@ -198,7 +198,7 @@ class KVCache:
         self.attention = torch_attention  # on a GPU, `main` may put flash_attention here
 
     def attend(self, batch: Batch, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Write all the new keys and values. Then each query reads its sequence's."""
+        """Write all the new keys and values. Then each query attends to its sequence."""
         self.keys[layer, batch.blocks, batch.offsets] = k
         self.values[layer, batch.blocks, batch.offsets] = v
         return self.attention(q, self.keys[layer], self.values[layer], batch)

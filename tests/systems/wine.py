@@ -23,7 +23,7 @@ from stand_in import (
     unless_made,
 )
 
-from paged_llama.tools.lab.contracts import KERNEL, PAGED
+from paged_llama.tools.lab.stages import KERNEL, PAGED
 
 QUIET = "mscoree,mshtml=;winedbg.exe=d"  # no offer to install .NET, and no debugger's window
 CURES = {  # for faults of Wine 8's own
@@ -130,7 +130,7 @@ def test_the_server_answers_as_the_script_does_on_linux(windows):
 
 @pytest.mark.parametrize("lab", [PAGED, KERNEL], ids=["paged", "kernel"])
 def test_the_lab_fails_a_blank_file_and_passes_the_answer(windows, tmp_path, lab):
-    line = "-m", "paged_llama", "lab", tmp_path / "my lab", *["--kernel"] * lab.kernel
+    line = "-m", "paged_llama", "lab", tmp_path / "my lab", *["--kernel"] * (lab is KERNEL)
     windows(*line)
     assert "Stage 1, not written yet" in windows(*line, "--check", status=1).out
     shutil.copy(lab.source, tmp_path / "my lab")
