@@ -1,1 +1,4 @@
-"""Further lessons, one a file. They build on the two scripts, which never import them."""
+"""Further lessons, one per file. Each builds on one of the two scripts, which never import them.
+
+docs/lessons.md introduces the lessons, and flags.py has their command-line flags.
+"""

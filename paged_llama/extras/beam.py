@@ -1,12 +1,13 @@
 """Beam search: what paging is best at.                       python -m paged_llama beam 4 --width 4
 
 Beam search keeps the `width` likeliest answers so far. At every step a good beam may have several
-children and a poor one none. With a contiguous cache each extra child costs a copy of everything
-before it. Here a child is a fork, which copies a block table, and a death is a release:
+children and a poor one none. With a contiguous cache, each extra child needs a copy of its parent's
+whole KV cache. With paging, a child copies only a block table (a fork), and a beam that is dropped
+releases its blocks:
 
     beam A   [7, 2, 5]        blocks 7 and 2 exist once, however many beams use them
     beam B   [7, 2, 9]
-    beam C   [7, 4, 1]        if C dies, 4 and 1 are free in the same step
+    beam C   [7, 4, 1]        if C is dropped, 4 and 1 are free in the same step
 
 `Search` ranks one request's beams, and knows nothing of blocks. Its scoring and its rule for
 stopping are those of transformers' `generate`. `BeamScheduler` does the forking and releasing.
@@ -31,7 +32,7 @@ from paged_llama.paged import Sequence, Status, Work
 from paged_llama.request import Output, Request
 from paged_llama.run import Run, prepare
 
-BEAMS_AT_ONCE = 128  # the most rows of logits that are ranked together, which bounds the memory
+MAX_BEAMS_PER_TOPK = 128  # ranking more rows of logits in one call would take too much memory
 
 
 class Candidate(NamedTuple):
@@ -51,10 +52,10 @@ class Hypothesis(NamedTuple):
 
 
 class Search:
-    """One request's beams.
+    """The state of one request's search, which adds one token to every beam in each *round*.
 
-    In a small pool they cannot all run in one step. So each proposes its candidates when it has
-    run, and the best are selected once all have done so.
+    A round may take several steps, because a small pool cannot run all the beams together. Each
+    beam calls `propose` once it has run. When all have proposed, `select` picks the winners.
     """
 
     def __init__(self, first_beam: Sequence, width: int, length_penalty: float) -> None:
@@ -65,10 +66,9 @@ class Search:
         self.begin_round({first_beam: 0.0})
 
     def begin_round(self, logprobs: dict[Sequence, float]) -> None:
-        """A round adds one token to every answer."""
-        self.logprobs = logprobs  # of each live beam's answer so far
+        self.logprobs = logprobs  # each live beam, and the log-probability of its answer so far
         self.proposed: set[Sequence] = set()  # the beams that have run in this round
-        self.candidates: list[Candidate] = []  # the best of theirs, best first
+        self.candidates: list[Candidate] = []  # the best proposals so far, best first
 
     def all_proposed(self) -> bool:
         return len(self.proposed) == len(self.logprobs)
@@ -78,7 +78,8 @@ class Search:
         logprobs = torch.log_softmax(logits.float(), dim=-1)  # (beams, vocabulary)
         so_far = logprobs.new_tensor([self.logprobs[beam] for beam in beams])
         logprobs += so_far[:, None]
-        # Enough to fill every beam even if all the stop tokens come first.
+        # Each of the `width` beams may propose every stop token, and those candidates end there.
+        # Keeping `width` more leaves enough candidates to continue the search.
         wanted = self.width * (1 + len(self.request.stop_tokens))
         best = logprobs.flatten().topk(min(wanted, logprobs.numel()))
         if not best.values[0].isfinite():  # topk puts NaN first
@@ -93,18 +94,18 @@ class Search:
         self.proposed.update(beams)
 
     def select(self) -> list[Candidate]:
-        """The next round's beams, or none if the search is over."""
+        """Record the finished answers. Returns the candidates that go on, or [] to end."""
         unfinished = []
         for rank, candidate in enumerate(self.candidates):
             reason = self.finish_reason(candidate)
             if reason is None:
                 unfinished.append(candidate)
-            elif rank < self.width:
+            elif rank < self.width:  # as in transformers, lower-ranked endings are discarded
                 answer = [*candidate.beam.tokens[len(self.request.prompt) :], candidate.token]
                 self.finished.append(Hypothesis(self.score(candidate), answer, reason))
         self.finished.sort(key=lambda hypothesis: -hypothesis.score)
         del self.finished[self.width :]
-        if unfinished and self.is_hopeless(unfinished[0]):
+        if unfinished and self.cannot_improve(unfinished[0]):
             return []
         return unfinished[: self.width]
 
@@ -119,11 +120,11 @@ class Search:
         return None
 
     def score(self, candidate: Candidate) -> float:
-        """Each token lowers the log-probability, so without a division short answers would win."""
+        """The log-probability, normalised by length. Unnormalised, it favours short answers."""
         return candidate.logprob / math.pow(self.answer_length(candidate), self.length_penalty)
 
-    def is_hopeless(self, candidate: Candidate) -> bool:
-        """Whether there are enough finished answers, and the worst is as good as this one."""
+    def cannot_improve(self, candidate: Candidate) -> bool:
+        """Whether `width` answers have finished, and all score at least as well as `candidate`."""
         enough = len(self.finished) == self.width
         return enough and self.score(candidate) <= self.finished[-1].score
 
@@ -168,17 +169,19 @@ class BeamScheduler(paged.Scheduler):
             work = [(seq, count) for seq, count in super().schedule() if count > 0]
             if work:
                 return work
-            # Every running beam waits for a sibling that has no room to run. One must give way.
+            # Deadlock: every running beam waits for a sibling that has no blocks. Free some.
             self.preempt(self.running.pop())
 
     def preempt(self, seq: Sequence) -> None:
         super().preempt(seq)
         search = self.searches.get(seq.request)
         if search and seq in search.proposed:
-            # It need not run again unless a candidate of its own wins, so it leaves the queue.
+            # The base class has just queued seq. But seq has already run in this round, so take
+            # it off the queue. `advance` queues it again if one of its candidates wins.
             self.waiting.popleft()
 
     def extend(self, ready: dict[Sequence, int], logits: Tensor) -> None:
+        """Propose candidates instead of sampling. `ready` maps a beam to its row of `logits`."""
         beams_of: dict[Request, list[Sequence]] = defaultdict(list)
         for seq in ready:
             beams_of[seq.request].append(seq)
@@ -187,8 +190,8 @@ class BeamScheduler(paged.Scheduler):
                 self.searches[request] = Search(beams[0], self.width, self.length_penalty)
                 request.first_token_step = self.stats.steps
             search = self.searches[request]
-            for start in range(0, len(beams), BEAMS_AT_ONCE):
-                group = beams[start : start + BEAMS_AT_ONCE]
+            for start in range(0, len(beams), MAX_BEAMS_PER_TOPK):
+                group = beams[start : start + MAX_BEAMS_PER_TOPK]
                 search.propose(group, logits[[ready[beam] for beam in group]])
             if search.all_proposed():
                 self.advance(search)
@@ -210,18 +213,22 @@ class BeamScheduler(paged.Scheduler):
             del self.searches[search.request]
 
     def fork_and_release(self, parents: list[Sequence], winners: list[Candidate]) -> list[Sequence]:
-        """A beam for each winner. A parent's first child is the parent itself, and others fork."""
+        """Return a beam for each winner, and release the parents that have no winner.
+
+        A parent's first winner reuses the parent's sequence. Each further winner gets a fork.
+        """
         children = []
         survivors: set[Sequence] = set()
         for winner in winners:
             if winner.beam in survivors:
-                children.append(self.fork(winner.beam, 0))
+                children.append(self.fork(winner.beam, sample=0))
             else:
                 children.append(winner.beam)
                 survivors.add(winner.beam)
         for parent in parents:
             if parent not in survivors:
-                # `stop` would search `running` for each. `line_up` drops them all in one pass.
+                # `self.stop` would scan `running` once per beam. Instead, `line_up` removes all the
+                # finished beams in one pass at the end of the step.
                 self.blocks.release(parent)
                 parent.status = Status.FINISHED
         return children

@@ -1,4 +1,7 @@
-"""The lessons' own flags. Nothing here imports torch, so --help is quick."""
+"""The command-line flags of the lessons in this folder. __main__.py lists which command uses which.
+
+They are kept apart from the lessons so that --help does not have to import torch.
+"""
 
 from argparse import ArgumentParser
 

@@ -1,4 +1,4 @@
-"""Compressed pages: a quarter of float32's bytes, near enough.     python -m paged_llama int8 49
+"""Compressed pages: about a quarter of float32's bytes.           python -m paged_llama int8 49
 
 The block manager deals in block numbers and never looks inside, so what a block holds can change
 without it knowing. Here each key and each value (D numbers of one head, for one token) is stored
@@ -6,8 +6,10 @@ as D bytes and one float32 scale:
 
     scale = max(abs(x)) / 127        stored = round(x / scale)        x is about stored * scale
 
-A scale for each token means that a new token never disturbs the old ones, so sharing and
-copy-on-write work as before. Unlike those, the rounding can change an answer.
+Each token has its own scales, so writing a new token never changes the stored ones, and sharing and
+copy-on-write work as before. The rounding, however, can change an answer.
+
+Shapes: G key/value heads, D head size. "The script" is llama3-paged.py.
 """
 
 import argparse
@@ -30,7 +32,7 @@ from paged_llama.run import Run, prepare
 
 
 def token_bytes(config: Config, dtype: torch.dtype) -> int:
-    """A key and a value for each KV head of each layer, whatever the model's own dtype."""
+    """A token's bytes in the cache: a key and a value per KV head and layer, for any `dtype`."""
     vector_bytes = config.head_dim + torch.float32.itemsize  # D bytes and their scale
     return 2 * config.layers * config.kv_heads * vector_bytes
 
@@ -49,8 +51,8 @@ class Int8Cache(paged.KVCache):
     def __init__(self, run: Run) -> None:
         super().__init__(replace(run, dtype=torch.int8))
         layers, num_blocks, block_size, kv_heads, _ = self.keys.shape
-        # Stored in the order in which the CPU kernel reads them, and indexed like the pools.
-        # The axis of 2 is for keys and values.
+        # The memory is laid out in the order in which the CPU kernel reads it. `permute` then gives
+        # a view that is indexed like the pools. The axis of size 2 selects keys or values.
         stored = torch.empty(num_blocks, layers, 2, kv_heads, block_size, 1, device=run.device)
         self.scales = stored.permute(1, 2, 0, 4, 3, 5)  # (layers, 2, blocks, block_size, G, 1)
 
@@ -83,8 +85,8 @@ class Int8Cache(paged.KVCache):
         return torch.cat(out)
 
     def kernel_attention(self, batch: Batch, layer: int, q: Tensor) -> Tensor:
-        """The same with no copy: the CPU kernel scales each number as it reads it."""
-        from paged_llama.kernels.cpu.attention import attention  # which needs Numba
+        """Attend without a copy: the CPU kernel scales each number as it reads it."""
+        from paged_llama.kernels.cpu.attention import attention  # imported late: it needs Numba
 
         return attention(
             q,
@@ -98,7 +100,7 @@ class Int8Cache(paged.KVCache):
 
 
 def adapt(run: Run) -> Run:
-    """The same requests and the same budget in bytes, for 8-bit pages."""
+    """A copy of `run` for the int8 cache. The same budget in bytes now holds more blocks."""
     return replace(
         run.again(),
         kv_bytes_per_token=token_bytes(run.config, run.dtype),
@@ -107,7 +109,7 @@ def adapt(run: Run) -> Run:
 
 
 def prepare_attention(run: Run) -> str:
-    """The name of an attention that can read int8, compiled now so that no step waits for it."""
+    """Choose an attention back end that reads int8, and compile it before the first step."""
     if run.kernel.reads_int8:
         from paged_llama.kernels.cpu import attention as cpu_attention
 

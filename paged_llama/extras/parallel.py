@@ -1,18 +1,20 @@
 """Tensor parallelism: one block table, several workers.   python -m paged_llama parallel 8
 
-Attention heads do not look at each other, and neither do the MLP's hidden units. So each worker
-can hold some of both, and run the script's `forward` on what is simply a narrower Llama:
+Attention heads are independent of each other, and so are the MLP's hidden units. So each worker
+process can hold some of both, and run llama3-paged.py's `forward` on a narrower Llama:
 
     worker 0:  x -> qkv -> attention, heads 0-5 -> out -+-> x -> gate_up -> down -+-> x
                                                        (+)                       (+)
     worker 1:  x -> qkv -> attention, heads 6-8 -> out -+-> x -> gate_up -> down -+-> x
 
-`out` and `down` mix all heads and all units, so a worker gets only one term of their result. Each
-(+) is an all-reduce, which adds up the terms and gives every worker the sum.
+The matrices `out` and `down` sum over all heads and all units, so each worker computes only a
+partial sum. Each (+) is an all-reduce, which adds the partial sums and gives all workers the total.
 
 The scheduler and the block manager do not change, and run on worker 0 alone. Block 7 is block 7 on
 every worker, where it holds the keys and values of that worker's heads. So worker 0 sends out each
 step's tokens and block tables, and nobody ever sends a key or a value.
+
+cli/launch/ starts the workers and connects them.
 """
 
 import argparse
@@ -54,13 +56,13 @@ class Shard:
     all_reduce_seconds: float = 0.0
 
     def own(self, total: int) -> range:
-        """Which of `total` heads or units are this worker's. Of 3 on 2 workers, the first has 2."""
+        """This worker's range of `total` heads or units. Two workers split 3 as [0, 1] and [2]."""
         start = math.ceil(total * self.rank / self.world_size)
         stop = math.ceil(total * (self.rank + 1) / self.world_size)
         return range(start, stop)
 
     def narrow_config(self, config: Config) -> Config:
-        """The narrower Llama. A KV head takes along the query heads that read it."""
+        """The config of this worker's part. Query heads go with the KV head that they read."""
         for count, things in (config.kv_heads, "KV heads"), (config.hidden, "MLP units"):
             if self.world_size > count:
                 message = f"{self.world_size} workers are more than the model's {count} {things}"
@@ -71,7 +73,7 @@ class Shard:
             kv_heads=kv_heads,
             heads=kv_heads * config.heads // config.kv_heads,
             hidden=len(self.own(config.hidden)),
-            # Only worker 0 needs an output layer, and a tied model loads none of its own.
+            # Only worker 0 computes logits. Marking the others as tied skips loading `lm_head`.
             tied=config.tied or self.rank > 0,
         )
 
@@ -80,10 +82,11 @@ class Shard:
         weight = read(name)
         if "_proj" not in name:
             return weight  # every worker has the whole embedding and the norms
-        # A head or a unit has rows in the matrices that make it, and columns in those that use it.
+        # A matrix is (outputs, inputs). The heads or units are the inputs of o_proj and down_proj,
+        # and the outputs of all the other projections.
         axis = 1 if name.endswith(("o_proj", "down_proj")) else 0
         total = config.hidden if ".mlp." in name else config.kv_heads
-        width = weight.shape[axis] // total  # of one head or unit
+        width = weight.shape[axis] // total  # the rows or columns per KV head or unit
         own = self.own(total)
         return weight.narrow(axis, own.start * width, len(own) * width).contiguous()
 
@@ -103,30 +106,31 @@ class Shard:
         model = build_model(self.narrow_config(config), slice_reader, device, dtype, quantization)
         if self.world_size > 1:
             for layer in model.layers:
-                layer.out = partial(self.summed, layer.out)
-                layer.down = partial(self.summed, layer.down)
-        if self.rank > 0:  # nobody wants its logits
+                layer.out = partial(self.matmul_and_all_reduce, layer.out)
+                layer.down = partial(self.matmul_and_all_reduce, layer.down)
+        if self.rank > 0:  # only worker 0 computes logits
             return replace(model, head=torch.nn.Identity())
         return model
 
-    def summed(self, matrix: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Multiply by this worker's columns of a matrix, and add the other workers' terms."""
-        term = matrix(x)
+    def matmul_and_all_reduce(self, matrix: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Multiply by this worker's columns of a matrix, and add the other workers' results."""
+        partial_sum = matrix(x)
         began = time.perf_counter()
-        # All must send one dtype. On a CPU, the matmul's depends on whether a machine has Numba.
-        total = term.float() if term.is_cpu else term
+        # All workers must send the same dtype. On a CPU, the matmul's output dtype depends on
+        # whether that machine has Numba, so CPU workers always send float32.
+        total = partial_sum.float() if partial_sum.is_cpu else partial_sum
         launch.all_reduce(total)
         self.all_reduce_seconds += time.perf_counter() - began
-        return total.type_as(term)
+        return total.type_as(partial_sum)
 
 
 # ---- Taking each step together -----------------------------------------------------------------
 
 
 class SequenceView(NamedTuple):
-    """All that `Batch` reads of a `Sequence`, which is far less to send."""
+    """The fields of a `Sequence` that `Batch` reads. Sending the whole sequence would be slow."""
 
-    tokens: dict[int, int]  # only the new ones, by position
+    tokens: dict[int, int]  # position -> token, for this step's new tokens only
     num_computed: int
     block_table: list[int]
 
@@ -135,18 +139,18 @@ class Step(NamedTuple):
     """What worker 0 tells the others before each forward pass."""
 
     copies: list[tuple[int, int]]  # for copy-on-write: (source block, target block)
-    work: list[tuple[SequenceView, int]]
+    work: list[tuple[SequenceView, int]]  # like `Work`: (sequence, how many tokens it computes)
 
 
 class LeaderCache(paged.KVCache):
-    """Worker 0's cache. Whatever the scheduler asks of it, the others do to theirs."""
+    """Worker 0's cache. It broadcasts each copy and each step, for the other workers to repeat."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self.copies: list[tuple[int, int]] = []  # since the last step
 
     def copy(self, source: int, target: int) -> None:
-        """The others can copy later, as no block is written before the next `compute`."""
+        """The copy is sent with the next step. That is safe: no block is computed before then."""
         super().copy(source, target)
         self.copies.append((source, target))
 
@@ -162,7 +166,7 @@ class LeaderCache(paged.KVCache):
 
 
 def lead(shard: Shard, scheduler: paged.Scheduler, cache: LeaderCache) -> Iterator[Work]:
-    """Worker 0 runs the script's own loop."""
+    """Worker 0's loop, which is `decode` from llama3-paged.py."""
     for work in paged.decode(scheduler, cache.compute):
         scheduler.stats.extra["all_reduce_seconds"] = shard.all_reduce_seconds
         yield work
@@ -170,7 +174,7 @@ def lead(shard: Shard, scheduler: paged.Scheduler, cache: LeaderCache) -> Iterat
 
 
 def follow(run: Run) -> None:
-    """Every other worker only computes. It has no scheduler, no free list and no sampling."""
+    """The other workers' loop: receive a step and compute it. They never schedule or sample."""
     run.loader.warm_up(paged.forward)
     cache = paged.KVCache(run)
     while True:
@@ -201,7 +205,7 @@ def prepare_shard(options: Options, place: launch.Place) -> tuple[Shard, Run]:
 
 
 def agree_on_pool(run: Run) -> Run:
-    """A block exists on every worker, so all take the fewest blocks that any has room for."""
+    """Every block exists on every worker, so shrink the pool to the smallest of the workers'."""
     setups = launch.gather((run.config, run.dtype, run.block_size))
     if any(setup != setups[0] for setup in setups):
         raise BadInput("the workers differ in their --model, --dtype or --block-size")
@@ -209,17 +213,18 @@ def agree_on_pool(run: Run) -> Run:
     return replace(run, kv_memory=num_blocks * run.block_size * run.kv_bytes_per_token)
 
 
-def work_together(shard: Shard, run: Run) -> int:
+def run_connected(shard: Shard, run: Run) -> int:
     """What every worker does once all are connected. Returns the exit status."""
-    # `run.model` loads the shard. The next `gather` waits for the slowest, before the clock starts.
-    own = replace(agree_on_pool(run), config=run.model.config)
+    own = agree_on_pool(run)  # this worker's run, as opposed to `whole` below
+    own = replace(own, config=run.model.config)  # the first use of `run.model` loads the shard
+    # `gather` waits for every worker, so loading is over before the clock starts.
     weight_bytes = launch.gather(own.weight_bytes)
     kv_bytes = launch.gather(own.kv_memory)
     if shard.rank > 0:
         follow(own)
         return 0
 
-    # The printout is of the whole model: all its heads, and all the workers' memory.
+    # The printout describes the whole model: all its heads, and all the workers' memory.
     whole = replace(
         run,
         weight_bytes=sum(weight_bytes),
@@ -248,7 +253,7 @@ def report_sizes(stats: Stats, weight_bytes: list[int], kv_bytes: list[int]) -> 
 
 def run_worker(options: Options, place: launch.Place) -> int:
     shard, run = prepare_shard(options, place)
-    return work_together(shard, run)
+    return run_connected(shard, run)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -258,8 +263,8 @@ def main(args: argparse.Namespace) -> int:
         with launch.connected(place):
             return run_worker(options, place)
 
-    # Worker 0 prepares before it starts the others, so that a mistake or a download is met once.
+    # Worker 0 prepares before it starts the others, so that it alone downloads or reports errors.
     place = launch.leader_place(args.workers or DEFAULT_WORKERS, options.device)
     shard, run = prepare_shard(options, place)
     with launch.started_followers(place, partial(run_worker, options)):
-        return work_together(shard, run)
+        return run_connected(shard, run)

@@ -1,8 +1,8 @@
 """Scheduling policies: who starts next?
 
-The script's scheduler starts the sequence at the front of `waiting`, which is the one that came
-first. A policy is a subclass that puts another one there. That changes when a request is answered,
-and how much is computed, but not the answer. docs/policies.md shows how to write your own.
+The scheduler in llama3-paged.py starts the sequence at the front of `waiting`: first come, first
+served. A policy is a subclass that reorders that queue. The order changes when a request is
+answered and how much is computed, but not the answer. docs/policies.md shows how to write your own.
 
     python -m paged_llama simulate 300 --rate 8 \\
         --scheduler paged_llama.extras.policies:ShortestFirst
@@ -17,7 +17,7 @@ from paged_llama.request import Request
 
 
 class ShortestFirst(paged.Scheduler):
-    """Start the shortest prompt first, so that no long one holds up the many short ones behind it.
+    """Start the shortest prompt first, so that a long prompt does not hold up many short ones.
 
     Most requests get their first token sooner. The longest prompts wait far longer, and for ever
     if shorter ones keep arriving faster than they are answered.
@@ -31,8 +31,8 @@ class ShortestFirst(paged.Scheduler):
             insort(self.waiting, newcomer, key=self.rank)
 
     def rank(self, seq: Sequence) -> int:
-        """The lowest starts first. A preempted sequence stays at the front, as in the script."""
-        was_preempted = seq.num_lost > 0
+        """The lowest rank starts first. A preempted sequence stays at the front of the queue."""
+        was_preempted = seq.num_lost > 0  # the computed tokens that a preemption discarded
         return 0 if was_preempted else len(seq.tokens)
 
 
@@ -43,7 +43,7 @@ class LongestPrefixFirst(paged.Scheduler):
     from Zheng et al., "SGLang: Efficient Execution of Structured Language Model Programs" (2024).
     """
 
-    lookahead = 128  # only so many are compared, so that a long queue does not slow every step
+    lookahead = 128  # how many waiting sequences are compared, so that a long queue stays cheap
 
     def admit(self) -> bool:
         if self.waiting and len(self.running) < self.max_running:

@@ -1,12 +1,13 @@
 """vAttention: let the operating system do the paging.           python -m paged_llama vattention 49
 
-A block table is a page table written in Python, and the processor has a real one. So keep the
-naive script's slab and its ordinary kernel, but only reserve the slab's addresses. A physical
-page arrives when a token is first written to it, and goes back when its request is answered.
+A block table is a page table written in Python, and the processor has a real one. llama3-naive.py
+keeps its KV cache in one contiguous tensor, the *slab*, with a row for each request. This lesson
+keeps that slab and its ordinary kernel, but reserves only virtual addresses for it. A physical page
+is allocated when a token is first written to it, and is freed when its request is answered.
 
 The waste is the unfilled end of one page in every layer's keys and every layer's values, so the
-page size takes the place of the block size. What is lost is sharing, and any way to wait for
-memory. The idea is from Prabhu et al., "vAttention" (ASPLOS 2025), who do it on a GPU.
+page size takes the place of the block size. This version cannot share pages, or make a request wait
+for memory. The idea is from Prabhu et al., "vAttention" (ASPLOS 2025), who do it on a GPU.
 """
 
 import argparse
@@ -30,7 +31,7 @@ from paged_llama.request import Request
 from paged_llama.run import Run, prepare
 from paged_llama.stats import Stats
 
-# Reserve addresses without a promise of memory. Python names this flag only from 3.13 on.
+# Reserves addresses without setting memory aside. Python names this flag only from 3.13 on.
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -44,7 +45,7 @@ def reserve_addresses(size: int) -> mmap.mmap:
             "`ulimit -v` and vm.overcommit_memory, or ask for fewer requests"
         ) from error
     # With huge pages, a request's first token would commit 2 MB for each layer's keys.
-    with suppress(OSError):  # a Linux that has none does not know this advice
+    with suppress(OSError):  # a Linux built without huge pages rejects this flag
         memory.madvise(mmap.MADV_NOHUGEPAGE)
     return memory
 
@@ -52,15 +53,16 @@ def reserve_addresses(size: int) -> mmap.mmap:
 class VirtualSlab:
     """The naive slab, (2, layers, rows, max_seq_len, G, D), with no memory behind it yet.
 
-    One row's keys in one layer are a *region*, and so are its values. Each region is a whole
-    number of pages, so that no page belongs to two rows.
+    The first axis selects keys or values, G counts the key/value heads, and D is the head size.
+    One row's keys in one layer are a *region*, and so are its values. Each region is padded to a
+    whole number of pages, so that no page belongs to two rows.
     """
 
     def __init__(self, run: Run, rows: int) -> None:
         config = run.config
         self.rows = rows
         self.regions_per_row = 2 * config.layers
-        self.vector_bytes = run.kv_bytes_per_token // self.regions_per_row  # a token in a region
+        self.vector_bytes = run.kv_bytes_per_token // self.regions_per_row  # per token and region
         self.region_bytes = self.pages_for(run.max_seq_len) * mmap.PAGESIZE
         self.size = rows * self.regions_per_row * self.region_bytes
         self.memory = reserve_addresses(self.size)
@@ -92,19 +94,22 @@ class VirtualSlab:
         return int(np.count_nonzero(present)) * mmap.PAGESIZE
 
     def release(self, row: int) -> None:
-        """Give a row's pages back. Its addresses stay."""
+        """Return a row's physical pages to the system. Its addresses stay reserved."""
         for index in range(self.regions_per_row):
+            # `index` runs over the first two axes, (2, layers), and each has `rows` regions.
             start = (index * self.rows + row) * self.region_bytes
             self.memory.madvise(mmap.MADV_DONTNEED, start, self.region_bytes)
 
 
 def decode(run: Run, slab: VirtualSlab, requests: list[Request]) -> Iterator[None]:
     """The naive script's loop, with the pages counted and given back between its steps."""
-    # The script would count whole rows as set aside, so it gets stats that nobody reads.
+    # The naive script would count every row as fully allocated. So it gets a throwaway `Stats`,
+    # and `measure` records the real use in `run.stats`.
     steps = naive.decode(replace(run, stats=Stats()), slab.tensor, requests)
     live_rows = list(range(len(requests)))
     cached = [0] * len(requests)  # how many of each row's tokens are in the cache
     while live_rows:
+        # After the next step, a row holds at most its whole prompt, or one more token than now.
         next_lengths = [max(len(requests[row].prompt), cached[row] + 1) for row in live_rows]
         check_budget(slab, next_lengths, run.kv_memory)
         cached = next(steps)
@@ -117,7 +122,7 @@ def decode(run: Run, slab: VirtualSlab, requests: list[Request]) -> Iterator[Non
 
 
 def check_budget(slab: VirtualSlab, lengths: list[int], kv_memory: int) -> None:
-    """Nothing can refuse a page while it is being written to, so look before each step."""
+    """Raise if the next step would exceed the budget. A page fault cannot be refused later."""
     needed = sum(slab.bytes_for(length) for length in lengths)
     if needed > kv_memory:
         raise OutOfMemory(
@@ -147,7 +152,7 @@ def check_platform(device: str) -> None:
 
 
 def adapt(run: Run) -> Run:
-    """The same requests and the same budget, with no blocks."""
+    """A copy of `run` for this lesson: the same requests and budget, but no block pool."""
     check_platform(run.device.type)
     return replace(run.again(), paged=False)
 
@@ -155,7 +160,7 @@ def adapt(run: Run) -> Run:
 def generate(run: Run) -> Iterator[None]:
     requests = [request for request in run.requests if not request.error]
     if not requests:
-        return iter(())  # the system reserves no range of length 0
+        return iter(())  # mmap refuses a length of 0
     return decode(run, VirtualSlab(run, len(requests)), requests)
 
 

@@ -1,15 +1,16 @@
-"""A sliding window: give back a table's middle.                    python -m paged_llama window 4
+"""A sliding window: free the blocks that it has passed.            python -m paged_llama window 4
 
 If a token attends only to the latest blocks, the older ones can return to the pool, and an answer
-of any length fits in a fixed number. But a model parks the attention that it has no use for on its
-first tokens, and falls apart without them. So those stay too: the *attention sinks* of Xiao et
-al., "Efficient Streaming Language Models with Attention Sinks" (ICLR 2024).
+of any length fits in a fixed number of blocks. But a model puts its spare attention weight on the
+first tokens, and writes nonsense without them. So the first blocks stay too: the *attention sinks*
+of Xiao et al., "Efficient Streaming Language Models with Attention Sinks" (ICLR 2024).
 
     logical block    0     1     2     3     4     5         1 sink and a window of 3
     block table   [  7,  HOLE, HOLE,   2,    9,    4  ]      the kernel is shown [7, 2, 9, 4]
 
-The kernels need no change, as they see a shorter sequence with no holes. A key was rotated for its
-position before it was stored, so it means the same wherever it now stands in the table.
+HOLE marks an entry whose block was freed. The kernels need no change, as they see a shorter
+sequence with no holes. RoPE rotated each key for its position before it was stored, so the key
+stays valid wherever its block now stands in the table.
 """
 
 import argparse
@@ -29,7 +30,7 @@ from paged_llama.stats import HOLE
 
 
 class WindowPool(paged.BlockManager):
-    """A table holds at most `sinks + window` blocks, the one being written among them."""
+    """A table holds at most `sinks + window` blocks, including the one being written."""
 
     def __init__(
         self,
@@ -43,13 +44,13 @@ class WindowPool(paged.BlockManager):
     ) -> None:
         super().__init__(num_blocks, block_size, prefix_cache, on_copy)
         self.window = window  # how many of the latest blocks a token sees
-        self.sinks = sinks  # and how many of the first
+        self.sinks = sinks  # how many of the first blocks every token sees
 
     def chunk_limit(self, seq: Sequence) -> int:
         """The position at which seq's next chunk must end, as the window would move there.
 
-        The kernel shows all the tokens of a chunk the same blocks. Until the table is full the
-        window does not move. From then on it moves at the end of every block.
+        A chunk is the tokens that seq computes in one step, and they all see the same blocks. The
+        window first moves after `sinks + window` blocks, and then at the end of every block.
         """
         current_block = seq.num_computed // self.block_size
         return max(self.sinks + self.window, current_block + 1) * self.block_size
@@ -57,10 +58,12 @@ class WindowPool(paged.BlockManager):
     def allocate(self, seq: Sequence) -> bool:
         """Move the window on. Then give slots to the next chunk, and to no later token."""
         self.slide(seq)
-        beginning = copy(seq)  # a shallow copy, so the new blocks go into seq's own table
-        beginning.tokens = seq.tokens[: self.chunk_limit(seq)]
-        allocated = super().allocate(beginning)
-        seq.num_computed = beginning.num_computed  # a hit in the prefix cache raises it
+        # The base class allocates for all of a sequence's tokens, so pass it a truncated copy.
+        # The copy is shallow: the new blocks go into seq's own table.
+        truncated = copy(seq)
+        truncated.tokens = seq.tokens[: self.chunk_limit(seq)]
+        allocated = super().allocate(truncated)
+        seq.num_computed = truncated.num_computed  # a hit in the prefix cache increases it
         return allocated
 
     def slide(self, seq: Sequence) -> None:
@@ -100,18 +103,19 @@ class WindowScheduler(paged.Scheduler):
 
 
 def without_holes(seq: Sequence, block_size: int) -> Sequence:
-    """A view of seq for `Batch`, in which the new tokens have moved up to close the holes."""
+    """A copy of seq for `Batch`, shortened as if the tokens in the holes had never existed."""
     dropped_tokens = seq.block_table.count(HOLE) * block_size
     shorter = copy(seq)
     shorter.block_table = [block for block in seq.block_table if block != HOLE]
     shorter.num_computed = seq.num_computed - dropped_tokens
-    shorter.tokens = seq.tokens[dropped_tokens:]  # `Batch` reads only the new ones, at the end
+    # `Batch` reads only the new tokens, at the end, so it does not matter which earlier ones go.
+    shorter.tokens = seq.tokens[dropped_tokens:]
     return shorter
 
 
 class WindowCache(paged.KVCache):
     def compute(self, work: Work, batch: paged.Batch | None = None) -> Tensor:
-        """Slots are counted without the holes. Positions, for the rotation, count them too."""
+        """Find the slots in the tables without holes, but give RoPE each token's true position."""
         block_size = self.keys.shape[2]
         device = self.keys.device
         shorter_work = [(without_holes(seq, block_size), count) for seq, count in work]

@@ -1,4 +1,9 @@
-"""Reading weights in either format, under Hugging Face's names and in its layout."""
+"""Reading a model's weights from Hugging Face's safetensors files or Meta's .pth files.
+
+The two formats name and arrange the weights differently. `Checkpoint` hides that: it returns every
+weight under Hugging Face's name and in Hugging Face's layout. weights.py builds the `Model` from
+those tensors.
+"""
 
 import math
 import pickle
@@ -26,7 +31,7 @@ EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 NORM = "model.norm"
 
-_META_NAMES = {  # what Meta calls each part of one of Hugging Face's names
+_META_NAMES = {  # a part of a weight's name: Hugging Face's -> Meta's
     EMBEDDING: "tok_embeddings",
     HEAD: "output",
     NORM: "norm",
@@ -41,16 +46,17 @@ _META_NAMES = {  # what Meta calls each part of one of Hugging Face's names
     "mlp.up_proj": "feed_forward.w3",
     "mlp.down_proj": "feed_forward.w2",
 }
-# The libraries pass on the system's refusal only as text: ENOMEM, or Windows's error 1455.
+# When mmap runs out of memory, torch and safetensors say so only in the error's text, which is
+# that of ENOMEM or of Windows's error 1455.
 _NO_MEMORY = re.compile("cannot allocate memory|paging file|error 1455", re.IGNORECASE)
 
 Shape = tuple[int, ...]
 Shard = dict[str, Tensor]  # the tensors of one file
-Read = Callable[[str], Tensor]  # gives a weight by its name, mapped from the file but not yet read
+Read = Callable[[str], Tensor]  # returns a weight by its name, usually as a view of the mapped file
 
 
 def shapes(config: Config) -> dict[str, Shape]:
-    """Every weight of a model, and its shape."""
+    """The name and shape of every weight. A matrix has the shape (outputs, inputs)."""
     found: dict[str, Shape] = {EMBEDDING: (config.vocab, config.dim), NORM: (config.dim,)}
     if not config.tied:
         found[HEAD] = (config.vocab, config.dim)
@@ -86,14 +92,15 @@ def _layer_shapes(config: Config) -> dict[str, Shape]:
 
 
 def parameters(config: Config) -> int:
+    """The model's parameter count."""
     return sum(math.prod(shape) for shape in shapes(config).values())
 
 
 class Checkpoint:
-    """A folder's weights, checked against its config before any of them is read.
+    """A folder's weights. The constructor checks their names and shapes against the config.
 
-    Hugging Face's files each hold some of the weights whole. Meta's each hold a slice of every
-    matrix, one file for each GPU that the model ran on.
+    A checkpoint may be split into several files, called shards. A Hugging Face shard holds some of
+    the weights, each whole. A Meta shard holds a slice of every matrix, for one of several GPUs.
     """
 
     def __init__(self, folder: Path, config: Config) -> None:
@@ -109,15 +116,15 @@ class Checkpoint:
         self.embedding_is_stored_as_head = self.tied and self._stored_name(EMBEDDING) not in stored
         self.shapes = shapes(replace(config, tied=self.tied))
         for name in self.shapes:
-            self._join_axis(self._slices(shards, name), name)  # refuses any that does not fit
+            self._check_shape(name, self._slices(shards, name))
         self._check_unused_weights(set(stored))
         self.dtype = self._slices(shards, EMBEDDING)[0].dtype
 
     def reader(self) -> Read:
-        """A function that gives a weight by its name.
+        """Return a function that reads a weight by its name.
 
-        Each reader maps the files anew. Dropping it and its tensors unmaps them, so that weights
-        which have been copied do not stay in memory a second time.
+        Each call memory-maps the files again. The files are unmapped once the caller drops the
+        function and its tensors, so weights that were copied do not occupy memory twice.
         """
         shards = self._map_files()
 
@@ -125,11 +132,11 @@ class Checkpoint:
             slices = self._slices(shards, name)
             weight = slices[0]
             if len(slices) > 1:
-                weight = torch.cat(slices, self._join_axis(slices, name))
+                axis = _concat_axis(slices, self.shapes[name])
+                assert axis is not None, "the constructor has checked the shapes"
+                weight = torch.cat(slices, axis)
             if self.is_meta and name.endswith(("q_proj", "k_proj")):
-                # Meta's RoPE pairs neighbouring rows of a head. Ours pairs row i with i + D/2.
-                pairs = weight.unflatten(0, (-1, self.config.head_dim // 2, 2))
-                weight = pairs.transpose(1, 2).flatten(0, 2)
+                weight = _reorder_for_rope(weight, self.config.head_dim)
             return weight.detach()
 
         return read
@@ -153,20 +160,21 @@ class Checkpoint:
         """Whether the embedding is the output layer too, decided as transformers decides it."""
         embedding = stored.get(self._stored_name(EMBEDDING))
         head = stored.get(self._stored_name(HEAD))
-        if self.is_meta and head is None:  # params.json does not say
+        if self.is_meta and head is None:  # params.json has no setting for this
             return True
         if self.config.tied and embedding is not None and head is not None:
-            return torch.equal(embedding, head)  # two that differ overrule the config
+            return torch.equal(embedding, head)  # a stored head that differs overrides the config
         return self.config.tied
 
     def _stored_name(self, name: str) -> str:
+        """The key under which the files store a weight."""
         if self.is_meta:
-            for ours, metas in _META_NAMES.items():
-                name = name.replace(ours, metas)
+            for part, meta_part in _META_NAMES.items():
+                name = name.replace(part, meta_part)
         return name if name.endswith(".bias") else f"{name}.weight"
 
     def _slices(self, shards: list[Shard], name: str) -> list[Tensor]:
-        """The parts of a weight. Only Meta's matrices come in more than one."""
+        """A weight's slices: one from each shard for Meta's matrices, and otherwise just one."""
         under_other_name = name == EMBEDDING and self.embedding_is_stored_as_head
         stored_name = self._stored_name(HEAD if under_other_name else name)
         slices = [shard[stored_name] for shard in shards if stored_name in shard]
@@ -179,23 +187,18 @@ class Checkpoint:
         is_matrix = len(self.shapes[name]) == 2
         return slices if self.is_meta and is_matrix else slices[:1]
 
-    def _join_axis(self, slices: list[Tensor], name: str) -> int:
-        """The axis along which the slices join to give the shape that the config calls for."""
+    def _check_shape(self, name: str, slices: list[Tensor]) -> None:
         wanted = self.shapes[name]
+        if _concat_axis(slices, wanted) is not None:
+            return
         shape = tuple(slices[0].shape)
-        if all(part.shape == shape for part in slices):
-            for axis in range(len(shape)):
-                joined = list(shape)
-                joined[axis] *= len(slices)
-                if tuple(joined) == wanted:
-                    return axis
         found = f"{len(slices)} x {shape}" if len(slices) > 1 else f"{shape}"
         hint = "; is a shard missing?" if self.is_meta else ""
         where = f"{self._stored_name(name)} in {self.folder}"
         raise BadInput(f"{where} is {found}, but the config says {wanted}{hint}")
 
     def _check_unused_weights(self, stored_names: set[str]) -> None:
-        """A weight that nothing reads may mean that this is not the model that we take it for."""
+        """Refuse or report extra weights, which suggest that the config describes another model."""
         layers = self.config.layers
         if self._stored_name(f"model.layers.{layers}.input_layernorm") in stored_names:
             raise BadInput(f"{self.folder} has more layers than the {layers} in its config")
@@ -208,6 +211,29 @@ class Checkpoint:
         if unused:
             weights = counted(len(unused), "stored weight")
             note(f"the config has no use for {weights}, such as {unused[0]}")
+
+
+def _concat_axis(slices: list[Tensor], wanted: Shape) -> int | None:
+    """The axis along which the slices concatenate to the shape `wanted`, or None if none does."""
+    shape = slices[0].shape
+    if any(part.shape != shape for part in slices):
+        return None
+    for axis in range(len(shape)):
+        joined = list(shape)
+        joined[axis] *= len(slices)
+        if tuple(joined) == wanted:
+            return axis
+    return None
+
+
+def _reorder_for_rope(weight: Tensor, head_dim: int) -> Tensor:
+    """Reorder the rows of Meta's query or key matrix into Hugging Face's layout.
+
+    RoPE rotates a head's numbers in pairs. Meta pairs neighbours, but Hugging Face and our scripts
+    pair i with i + head_dim / 2. So each head's rows 0 1 2 3 4 5 become 0 2 4 1 3 5.
+    """
+    pairs: Tensor = weight.unflatten(0, (-1, head_dim // 2, 2))  # (heads, head_dim / 2, 2, inputs)
+    return pairs.transpose(1, 2).flatten(0, 2)
 
 
 def _map_file(path: Path) -> Shard:

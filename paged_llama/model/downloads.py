@@ -1,7 +1,8 @@
-"""Downloading one file of a model into Hugging Face's cache, and saying why if that fails.
+"""Downloading one file of a model into Hugging Face's cache, and explaining a failed download.
 
-The cache keeps a *snapshot* of each commit of a repository: a folder, named after the commit,
-with those of its files that have been downloaded.
+hub.py decides which files are needed. The cache keeps a *snapshot* for each commit of a repository:
+a folder, snapshots/<commit>/, with the files that have been downloaded so far. In this file, `name`
+is always the repository's name, such as "Qwen/Qwen3-0.6B".
 """
 
 import errno
@@ -15,9 +16,10 @@ from paged_llama.base.errors import BadInput, first_line
 
 
 def add_to_snapshot(name: str, path: Path, optional: bool = False) -> None:
-    """Download the file that belongs at `path`, from the snapshot's own commit, if it has one.
+    """Download the file that belongs at `path` in a snapshot, from that snapshot's commit.
 
-    That an `optional` file does not exist is remembered, so that later runs need no network.
+    If the repository has no such file, `path` stays missing. For an `optional` file, the absence
+    is recorded, so that later runs need no network.
     """
     if path.exists():
         return
@@ -29,32 +31,34 @@ def add_to_snapshot(name: str, path: Path, optional: bool = False) -> None:
     downloaded = download(name, file, commit)
     if optional and not downloaded:
         with suppress(OSError):  # the cache may be read-only
-            _absence_mark(name, file, commit).touch()
+            _absence_marker(name, file, commit).touch()
 
 
 def _is_known_to_be_absent(name: str, file: str, commit: str) -> bool:
-    # The library answers with a path, with None if it cannot tell, or else with "there is none".
+    # This returns a path if the file is cached, None if the cache knows nothing of the file, and a
+    # sentinel object if the cache has recorded that the file does not exist.
     answer = huggingface_hub.try_to_load_from_cache(name, file, revision=commit)
     if answer is not None and not isinstance(answer, str):
         return True
     try:
-        return _absence_mark(name, file, commit).exists()
+        return _absence_marker(name, file, commit).exists()
     except OSError:
         return False
 
 
-def _absence_mark(name: str, file: str, commit: str) -> Path:
-    """The library remembers a 404 from Hugging Face but not one from a mirror, so we do."""
+def _absence_marker(name: str, file: str, commit: str) -> Path:
+    """Our own record of a missing file. huggingface_hub does not record a 404 from a mirror."""
     folder = huggingface_hub.cached_assets_path("paged-llama", namespace=name, subfolder=commit)
     return Path(folder) / f"{file.replace('/', '--')}.absent"
 
 
 def download(name: str, file: str, commit: str | None = None) -> Path | None:
-    """One file, or None if the repository has none by that name."""
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # our one message is enough
+    """Download a file and return its path, or None if the repository has no such file."""
+    # Silence the library's warnings, so that a failure gets only our message.
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         return Path(huggingface_hub.hf_hub_download(name, file, revision=commit))
-    except Exception as error:  # the library passes on those of its HTTP client as they are
+    except Exception as error:  # the library lets its HTTP client's exceptions through
         cause = _cause_of_failure(name, error)
         if cause is None:
             return None
@@ -63,7 +67,7 @@ def download(name: str, file: str, commit: str | None = None) -> Path | None:
 
 def _cause_of_failure(name: str, error: Exception) -> str | None:
     """What went wrong and what to do about it, or None if there is merely no such file."""
-    from huggingface_hub import errors  # only now, as it imports an HTTP client
+    from huggingface_hub import errors  # imported late, because it loads an HTTP client
 
     if isinstance(error, errors.GatedRepoError):
         return (
@@ -76,7 +80,8 @@ def _cause_of_failure(name: str, error: Exception) -> str | None:
             "it is private"
         )
 
-    # When a request fails, the library tries its cache, and reports that failure instead.
+    # After a failed request, the library looks in its cache and raises the cache miss. The
+    # request's own error is then the `__cause__`.
     origin: BaseException = error
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         origin = error.__cause__

@@ -1,4 +1,10 @@
-"""The files in a model's folder, in Hugging Face's format or in Meta's."""
+"""Helpers that find and check the files in a model's folder, which is in one of two formats.
+
+             Hugging Face's format     Meta's format
+config       config.json               params.json
+tokenizer    tokenizer.json            tokenizer.model
+weights      model*.safetensors        consolidated.NN.pth
+"""
 
 import json
 from pathlib import Path
@@ -6,11 +12,12 @@ from typing import Any
 
 from paged_llama.base.errors import BadInput, first_line
 
-JsonObject = dict[str, Any]  # a file's settings, whose types are known only once they are checked
+JsonObject = dict[str, Any]  # a parsed JSON file, whose values have not been checked
 
 WEIGHT_INDEX = "model.safetensors.index.json"  # says which of several files has each weight
-LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"  # how a Git LFS pointer file begins
 
+# Mistral publishes a third format, which we recognise only in order to refuse it.
 MISTRAL_WEIGHTS = "consolidated*.safetensors"
 MISTRAL_LAYOUT = (
     "is in Mistral's own layout, which is not read: give the same model in Hugging Face's format, "
@@ -24,7 +31,7 @@ def is_meta(folder: Path) -> bool:
 
 
 def read_json(path: Path) -> JsonObject:
-    """One of a model's JSON files, or {} if the model has none."""
+    """Parse one of a model's JSON files. A missing file gives {}."""
     try:
         data = json.loads(path.read_bytes()) if path.exists() else {}
     except (OSError, ValueError, RecursionError) as error:
@@ -67,7 +74,10 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def describe_other_folder(folder: Path) -> str | None:
-    """What a folder is and what to give instead, for the kinds that get mistaken for a model."""
+    """Explain a folder that users often mistake for a model. Returns None for any other folder.
+
+    The text continues an error message that begins with the folder's name.
+    """
     if (folder / "adapter_config.json").exists():
         base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
         base_model = f"its base model, {base}" if base else "its base model"
@@ -77,7 +87,8 @@ def describe_other_folder(folder: Path) -> str | None:
         )
     if any(folder.glob(MISTRAL_WEIGHTS)):
         return MISTRAL_LAYOUT
-    for cache in (folder.absolute(), folder.absolute().parent):  # it, or its snapshots/
+    # The user may have given the cache's models--owner--name/, or the snapshots/ inside it.
+    for cache in (folder.absolute(), folder.absolute().parent):
         if cache.name.startswith("models--") and (cache / "snapshots").is_dir():
             name = cache.name.removeprefix("models--").replace("--", "/")
             return (

@@ -1,8 +1,13 @@
-"""Finding a model's files: in a folder, in the download cache, or on Hugging Face.
+"""Finding a model's files: in a local folder, in the download cache, or on Hugging Face.
 
-The files come in three steps, so that a model that we cannot use is refused before the long
-download: `find_config`, then `find_model` for the tokenizer, then `fetch_weights`. Each file is
-asked for by name, because a mirror may be unable to list a repository.
+`name` is the value of --model: a path, or the name of a repository. The files are fetched in three
+steps, so that a model that we cannot run is refused before the long download:
+
+    find_config      the config
+    find_model       the config and the tokenizer
+    fetch_weights    the weights
+
+Each file is requested by name (see downloads.py), as a mirror may be unable to list a repository.
 """
 
 import os
@@ -24,7 +29,7 @@ from paged_llama.model.folder import (
     weight_files,
 )
 
-# Many repositories hold both formats. Meta's is fetched only where it is the only one.
+# In order of preference. Many repositories hold both Hugging Face's format and Meta's.
 CONFIG_FILES = ("config.json", "params.json", "original/params.json")
 OPTIONAL_FILES = (
     "chat_template.jinja",
@@ -32,12 +37,12 @@ OPTIONAL_FILES = (
     "special_tokens_map.json",
     WEIGHT_INDEX,
 )
-LARGEST_LFS_POINTER = 1024  # bytes
+LARGEST_LFS_POINTER = 1024  # bytes. A smaller file of weights is taken for a Git LFS pointer.
 _REPOSITORY_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def find_config(name: str) -> Path:
-    """The folder with the config, which is all that this downloads. `name` may be that file."""
+    """The model's folder, with only its config downloaded. `name` may be a config's path too."""
     if _is_local(name):
         return _local_config(name)
     if not _REPOSITORY_NAME.fullmatch(name):
@@ -46,7 +51,7 @@ def find_config(name: str) -> Path:
 
 
 def find_model(name: str) -> Path:
-    """The folder with the config and the tokenizer. The weights wait for `fetch_weights`."""
+    """The model's folder, with its config and tokenizer downloaded, but not its weights."""
     folder = find_config(name)
     if _is_local(name):
         return folder
@@ -74,10 +79,11 @@ def fetch_weights(name: str, folder: Path) -> None:
 
 
 def fetch_extras(name: str, paths: list[Path], insist: bool = True) -> None:
-    """Download files that many models do without.
+    """Download optional files, which the repository may not have.
 
-    A cache that another program filled may not record which of them the model lacks. So a failed
-    download is only a note if the weights are there, or if the caller does not `insist`.
+    A model that another program has downloaded should work offline, but its cache may not record
+    which optional files are absent. So a failed download raises only if the weights are missing
+    too and `insist` is set. Otherwise, it prints a note.
     """
     if _is_local(name):
         return
@@ -92,8 +98,11 @@ def fetch_extras(name: str, paths: list[Path], insist: bool = True) -> None:
 
 
 def weight_bytes(name: str) -> int | None:
-    """The size of the weights' files, which an index may misstate. None of them is downloaded."""
-    with suppress(Exception):  # a file is missing, or the HTTP client fails in a way of its own
+    """The total size of the weight files, or None if it is unknown. Downloads no weights.
+
+    The index file has a total too, but that total can be wrong.
+    """
+    with suppress(Exception):  # a missing file, or any error of the HTTP client
         folder = find_config(name)
         if _is_local(name) or has_weights(folder):
             sizes = [path.stat().st_size for path in weight_files(folder)]
@@ -124,7 +133,7 @@ def _local_config(name: str) -> Path:
 def _cached_config(name: str) -> Path | None:
     try:
         found = [huggingface_hub.try_to_load_from_cache(name, file) for file in CONFIG_FILES]
-    except ValueError:  # not a valid name, as the download will say
+    except ValueError:  # an invalid repository name, which the download will report
         return None
     return _best_folder([Path(path) for path in found if isinstance(path, str)])
 
@@ -141,7 +150,10 @@ def _downloaded_config(name: str) -> Path:
 
 
 def _best_folder(configs: list[Path]) -> Path | None:
-    """Meta's files may be in original/, and that may be the only part with the weights in it."""
+    """The folder of the first existing config, preferring a folder that also has the weights.
+
+    A user may have downloaded only the weights in original/, which are in Meta's format.
+    """
     folders = [path.parent for path in configs if path.exists()]
     for folder in folders:
         if has_weights(folder):
@@ -150,7 +162,7 @@ def _best_folder(configs: list[Path]) -> Path | None:
 
 
 def _fetch_further_shards(name: str, folder: Path) -> None:
-    """None of Meta's files says how many shards there are, so ask until one is missing."""
+    """Meta's format does not list its shards, so download them in turn until one is missing."""
     while True:
         next_shard = meta_shard(folder, len(weight_files(folder)))
         fetch_extras(name, [next_shard])

@@ -1,4 +1,9 @@
-"""From prompts to requests: tokenized, checked, and fitted to the context."""
+"""Turning prompts into the `Request`s that a scheduler takes.
+
+`RequestMaker` tokenizes a prompt, checks it against the vocabulary and the context length, and
+attaches the sampling settings. run.py uses it for the scripts, and api/engine.py for the Python API
+and the server.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,7 +18,7 @@ from paged_llama.prompts import Prompt
 from paged_llama.request import Request
 from paged_llama.sampling_params import SamplingParams
 
-PIECE_CHARS = 32_768  # how much of a very long text is tokenized at a time
+CHUNK_CHARS = 32_768  # how much of a very long text is tokenized at a time
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,10 @@ class RequestMaker:
         self.stop_tokens = config.stop_tokens | tokenizer.stop_tokens
 
     def make(self, prompt: Prompt | Text, number: int, params: SamplingParams) -> Request:
-        """The request for a prompt, which messages call by its `number`.
+        """The request for a prompt. `number` identifies the prompt in error messages.
 
-        A prompt that is too long still gets a request, with `error` set, so that the others run.
+        A prompt that is too long does not raise, so that the other prompts can still run. Its
+        request has `error` set instead.
         """
         request = Request(
             prompt=[],
@@ -53,17 +59,17 @@ class RequestMaker:
             stop=params.stop_strings,
             decode=self.tokenizer.joined_bytes if params.stop_strings else None,
         )
-        request.error = self._far_too_long(_all_text(prompt))
+        request.error = self._oversize_error(_all_text(prompt))
         if request.error:
             return request
         request.prompt = self._token_ids(prompt, number)
-        if not request.text:
+        if not request.text:  # the prompt was given as token ids
             request.text = self.tokenizer.decode(request.prompt[: self.max_seq_len])
         request.fit(self.max_seq_len)
         return request
 
     def repeated(self, prompts: list[Prompt], params: SamplingParams, count: int) -> list[Request]:
-        """`count` requests, going round the prompts again if there are too few."""
+        """Make `count` requests, cycling through the prompts if there are too few."""
         distinct = [self.make(prompt, number, params) for number, prompt in enumerate(prompts, 1)]
         if len(distinct) < count:
             note(f"{counted(len(distinct), 'prompt')} for {count:,} requests, so they repeat")
@@ -92,16 +98,20 @@ class RequestMaker:
             raise BadInput(f"prompt {number} has the token id {max(ids)}, outside {vocabulary}")
         return ids
 
-    def _far_too_long(self, text: str) -> str | None:
-        """Why a huge text cannot fit, found without the memory that tokenizing it whole takes."""
+    def _oversize_error(self, text: str) -> str | None:
+        """An error message if the text is far too long for the context, or else None.
+
+        Tokenizing a huge text in one call takes a great deal of memory. So this counts the tokens
+        a chunk at a time, and stops early. `Request.fit` makes the exact check later.
+        """
         too_long = f"the prompt is too long: its {len(text):,} characters are"
         if len(text) > limits.MAX_PROMPT_CHARS:
             return f"{too_long} over the limit of {limits.MAX_PROMPT_CHARS:,}"
-        if len(text) <= PIECE_CHARS:
+        if len(text) <= CHUNK_CHARS:
             return None
         tokens = 0
-        for start in range(0, len(text), PIECE_CHARS):
-            tokens += len(self.tokenizer.plain(text[start : start + PIECE_CHARS]))
+        for start in range(0, len(text), CHUNK_CHARS):
+            tokens += len(self.tokenizer.plain(text[start : start + CHUNK_CHARS]))
             if tokens > 2 * self.max_seq_len:  # a wide margin, as cutting a text adds tokens
                 limit = f"--max-seq-len {self.max_seq_len:,}"
                 return f"{too_long} far more than {limit} tokens can hold"
@@ -109,14 +119,14 @@ class RequestMaker:
 
 
 def _text_to_show(prompt: Prompt | Text) -> str:
-    """What a printout shows of a prompt: of a chat, its last turn."""
+    """The text that the printout shows for a prompt. For a chat, that is the last turn."""
     if isinstance(prompt, Text):
         return prompt.text
     return prompt.messages[-1]["content"] if prompt.messages else ""
 
 
 def _all_text(prompt: Prompt | Text) -> str:
-    """Everything of the user's that may reach the tokenizer."""
+    """All the text in a prompt that may reach the tokenizer, for the length check."""
     if isinstance(prompt, Text):
         return prompt.text
     turns = [turn.get("name", "") + turn["content"] for turn in prompt.messages]
@@ -124,7 +134,10 @@ def _all_text(prompt: Prompt | Text) -> str:
 
 
 def number_repeats(requests: list[Request]) -> list[Request]:
-    """Unanswered copies, in which a prompt that comes again gets random numbers of its own."""
+    """Copy the requests without their answers, and number the repeats of each prompt.
+
+    `Request.repeat` is part of the random seed, so equal prompts get different samples.
+    """
     times_seen: Counter[int] = Counter()
     copies = []
     for request in requests:

@@ -1,4 +1,12 @@
-"""A chat's turns, in OpenAI's spelling or in ShareGPT's, which data sets mix freely."""
+"""Parsing the turns of a chat, for records.py and for the Python API's `messages`.
+
+A *turn* is one message as a file spells it. Data sets mix two formats:
+
+    OpenAI      {"role": "user", "content": "Hi"}
+    ShareGPT    {"from": "human", "value": "Hi"}
+
+Both are converted to a `Message` in OpenAI's format, which is what chat templates expect.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +15,7 @@ from paged_llama.prompts.fields import field_name, fields_of, wrong_value
 
 Message = dict[str, str]  # "role" and "content", and perhaps "name"
 
+# The names that data sets give to speakers, and the standard role for each name.
 ROLES = {
     "user": "user",
     "human": "user",
@@ -19,11 +28,12 @@ ROLES = {
     "bard": "assistant",
     "model": "assistant",
 }
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell one, and tokenizers reject it
+# Half of a UTF-16 pair. JSON allows a lone surrogate in a string, but tokenizers reject it.
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_messages(turns: object) -> tuple[Message, ...]:
-    """Every turn of a chat, as a role, its text, and its speaker's name if it has one."""
+    """Convert a whole chat. Raises BadInput if the chat is empty or a turn is malformed."""
     if not isinstance(turns, list | tuple) or not turns:
         raise wrong_value("messages must be a list of one turn or more", turns)
     return tuple(parse_turn(turn) for turn in turns)
@@ -56,7 +66,7 @@ def is_turn(value: object) -> bool:
 
 
 def first_user_turn(turns: Sequence[object]) -> list[Message]:
-    """The question that opened a logged conversation, which makes sense by itself."""
+    """The first question of a logged chat. Later questions depend on another model's answers."""
     for turn in turns:
         if role_of(turn) == "user":
             return [parse_turn(turn)]
@@ -64,7 +74,7 @@ def first_user_turn(turns: Sequence[object]) -> list[Message]:
 
 
 def up_to_last_user_turn(turns: Sequence[object]) -> list[Message]:
-    """A saved chat without its last answer, which is for our model to give."""
+    """A saved chat without its final answer, which our model is to generate."""
     kept = list(turns)
     while kept and role_of(kept[-1]) in ("assistant", "system"):
         kept.pop()
@@ -72,14 +82,14 @@ def up_to_last_user_turn(turns: Sequence[object]) -> list[Message]:
 
 
 def text_of(content: object) -> str:
-    """A turn's content as one string. OpenAI allows a list of parts in its place."""
+    """A turn's content as one string. OpenAI also allows a list of text parts."""
     if content is None:
         return ""
     if isinstance(content, list):
         content = "\n".join(_text_of_part(part) for part in content)
     if not isinstance(content, str):
         raise wrong_value("a prompt must be text in double quotes", content)
-    return _HALF_CHARACTER.sub("\ufffd", content)
+    return _LONE_SURROGATE.sub("\ufffd", content)
 
 
 def _text_of_part(part: object) -> str:

@@ -1,4 +1,8 @@
-"""What all the formats share: a record, and how its names and numbers may be spelled."""
+"""Helpers that every format uses: the `Record` type, field names, and whole numbers in cells.
+
+A *field* is a key of a JSON object or a column of a table. Names are normalised with `field_name`,
+so that the rest of the package can compare them with lower-case constants.
+"""
 
 import re
 import reprlib
@@ -9,10 +13,10 @@ from typing import NamedTuple
 from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
 
-Fields = dict[str, object]
+Fields = dict[str, object]  # a record's values, by normalised field name
 
 _SCIENTIFIC = re.compile(r"\d([.,]\d{1,20})?[eE]\+?0?\d")  # 1.491e+03, as NumPy saves it
-_THREE_DIGITS_AFTER_A_MARK = re.compile(r"\d{1,3}(?P<mark>[.,])\d{3}")  # 1.491, or 1,491
+_DECIMAL_OR_THOUSANDS = re.compile(r"\d{1,3}(?P<mark>[.,])\d{3}")  # 1.491, or 1,491
 _WHOLE_NUMBER = re.compile(
     r"""
     \+?
@@ -24,12 +28,13 @@ _WHOLE_NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
-# Spreadsheets separate cells with semicolons in countries where the comma is the decimal mark.
+# A table's delimiter reveals its locale. Spreadsheets separate cells with semicolons where the
+# comma is the decimal mark, and there the point separates thousands.
 _THOUSANDS_MARK_BY_DELIMITER = {",": ",", ";": "."}
 
 
 class Record(NamedTuple):
-    line: int  # where it starts in its file
+    line: int  # the line of the file on which the record starts, counted from 1
     value: object  # a JSON value, a table's row as a dict, or a line of plain text
 
 
@@ -40,7 +45,7 @@ def field_name(key: str) -> str:
 
 
 def fields_of(value: object) -> Fields:
-    """An object's fields under their plain names. Anything but an object has none."""
+    """A mapping's items under their normalised names, or {} if `value` is not a mapping."""
     if not isinstance(value, Mapping):
         return {}
     fields: Fields = {}
@@ -55,21 +60,26 @@ def is_empty(value: object) -> bool:
 
 
 def trim(text: str) -> str:
-    """Drop the spaces around a text, unless it is over-long and so must be refused as it is."""
+    """Strip whitespace. An over-long text is left alone, so that the length check refuses it."""
     return text if len(text) > limits.MAX_PROMPT_CHARS else text.strip()
 
 
 def whole_number(text: str, delimiter: str | None) -> int | None:
-    """The whole number in a cell, or None if it has none or can be read in two ways."""
+    """Parse a cell as a whole number. Returns None if the cell is not one, or is ambiguous.
+
+    "1,491" may mean 1491 or 1.491. It is accepted only if the table's `delimiter` shows that the
+    mark separates thousands. `delimiter` is None for a file that is not a table.
+    """
     if _SCIENTIFIC.fullmatch(text):
         value = float(text.replace(",", "."))
         return int(value) if value.is_integer() else None
-    doubtful = _THREE_DIGITS_AFTER_A_MARK.fullmatch(text)
-    if doubtful and doubtful["mark"] != _THOUSANDS_MARK_BY_DELIMITER.get(delimiter or ""):
+    ambiguous = _DECIMAL_OR_THOUSANDS.fullmatch(text)
+    if ambiguous and ambiguous["mark"] != _THOUSANDS_MARK_BY_DELIMITER.get(delimiter or ""):
         return None
     match = _WHOLE_NUMBER.fullmatch(text)
     return int(re.sub(r"\D", "", match["digits"])) if match else None
 
 
 def wrong_value(rule: str, value: object) -> BadInput:
+    """An error that states a rule and quotes, shortened, the value that breaks the rule."""
     return BadInput(f"{rule}, not {reprlib.repr(value)}")

@@ -1,4 +1,9 @@
-"""Opening a file or standard input as text, gzipped or not."""
+"""Opening a file or standard input as text: unpacking gzip and detecting the encoding.
+
+A pipe cannot be rewound. So `open_text` peeks at the *head*, the first few megabytes, without
+consuming it, and returns a preview beside the stream. formats.py detects the format from the
+preview, and then parses the stream.
+"""
 
 import gzip
 import io
@@ -17,13 +22,13 @@ from paged_llama.base import limits
 from paged_llama.base.errors import BadInput
 from paged_llama.base.terminal import note
 
-HEAD_BYTES = 4_000_000  # how much of a file is looked at before any of it is consumed
-PREVIEW_CHARS = 65_536
+HEAD_BYTES = 4_000_000  # for detecting the encoding
+PREVIEW_CHARS = 65_536  # for detecting the format
 BYTE_ORDER_MARK = "\ufeff"  # files that were joined with `cat` have one in the middle
 GZIP_SIGNATURE = b"\x1f\x8b"
 ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]  # in order of preference
 
-# Files that are text, but not the text that the user takes them for, by how they begin.
+# Files that decode as text but are not data: how each kind begins, and what to tell the user.
 LOOKALIKES = {
     "version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
     "{\\rtf": "rich text (RTF); save it as plain text",
@@ -36,13 +41,13 @@ _MARKUP_LINE = re.compile(r"```\w*|(?=[-:|= ]*$).*(---|===).*")
 
 @dataclass(frozen=True)
 class TextFile:
-    name: str  # as messages call it
+    name: str  # for messages: the path, or "standard input"
     stream: TextIO
-    preview: str  # how the text begins. Looking at it consumes nothing of `stream`.
-    is_small: bool  # whether reading it to its end costs little
+    preview: str  # a copy of the first PREVIEW_CHARS characters of `stream`
+    is_small: bool  # whether the whole file fits in the head, and so is cheap to read to its end
 
     def lines(self) -> Iterator[str]:
-        """The file's lines, with their line ends. One that is too long is never read whole."""
+        """The lines with their line ends. An over-long line is refused without being read whole."""
         longest = limits.MAX_RECORD_BYTES
         number = 0
         while True:
@@ -65,7 +70,7 @@ def open_text(path: str) -> Iterator[TextFile]:
     try:
         with _open_bytes(path) as binary:
             head = binary.peek()
-            encoding = _encoding(head, name)
+            encoding = _detect_encoding(head, name)
             preview = io.TextIOWrapper(io.BytesIO(head), encoding, "ignore").read(PREVIEW_CHARS)
             preview = preview.lstrip(BYTE_ORDER_MARK)
             _refuse_lookalikes(preview, name)
@@ -73,7 +78,7 @@ def open_text(path: str) -> Iterator[TextFile]:
             try:
                 yield TextFile(name, stream, preview, is_small=len(head) < HEAD_BYTES)
             finally:
-                stream.detach()  # or else it would close standard input
+                stream.detach()  # so that discarding the wrapper does not close standard input
     except UnicodeDecodeError as error:
         raise BadInput(f"{name} is not {error.encoding} throughout; save it as UTF-8") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
@@ -93,7 +98,7 @@ def _open_bytes(path: str) -> Iterator[io.BufferedReader]:
         else:
             source = cast(io.BufferedReader, sys.stdin.buffer)
         buffered: io.BufferedReader = io.BufferedReader(source, HEAD_BYTES)
-        stack.callback(buffered.detach)  # or else it would close standard input
+        stack.callback(buffered.detach)  # so that discarding it does not close standard input
         if buffered.peek().startswith(GZIP_SIGNATURE):
             unpacked = stack.enter_context(gzip.open(buffered))
             yield io.BufferedReader(unpacked, HEAD_BYTES)
@@ -101,11 +106,12 @@ def _open_bytes(path: str) -> Iterator[io.BufferedReader]:
             yield buffered
 
 
-def _encoding(head: bytes, name: str) -> str:
+def _detect_encoding(head: bytes, name: str) -> str:
+    """The first of ENCODINGS that can decode the head. A binary file is refused."""
     if len(head) == HEAD_BYTES:
-        head = _whole_characters(head)
-    # With no threshold, the library rules out only the encodings that cannot decode the bytes.
-    # It would otherwise reject prompts for looking messy, which they are entitled to.
+        head = _cut_at_character_boundary(head)
+    # By default, charset_normalizer rejects text that looks unlike prose, as many prompts do.
+    # With an infinite threshold, it rules out only the encodings that cannot decode the bytes.
     matches = from_bytes(
         head, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
@@ -117,10 +123,11 @@ def _encoding(head: bytes, name: str) -> str:
     return match.encoding
 
 
-def _whole_characters(head: bytes) -> bytes:
+def _cut_at_character_boundary(head: bytes) -> bytes:
     """Shorten the head of a longer file, so that it does not stop inside a character.
 
-    In all of our encodings, two ASCII bytes that end at a multiple of four end a character.
+    The cut is at a multiple of four, which suits UTF-32, and after two ASCII bytes. Those cannot
+    be part of a longer UTF-8 character, or the first half of a UTF-16 surrogate pair.
     """
     end = len(head)
     while not head[end - 2 : end].isascii():
@@ -136,7 +143,7 @@ def _refuse_lookalikes(preview: str, name: str) -> None:
 
 
 def refuse_markup(file: TextFile, line: int, text: str) -> None:
-    """What was copied from a chat or a README comes with lines that are no part of the data."""
+    """Refuse a Markdown fence or rule, which comes with data copied from a chat or a README."""
     if _MARKUP_LINE.fullmatch(text):
         advice = "keep only the prompts or the table's rows"
         raise file.error(line, f"{text[:20]!r} is markup; {advice}")

@@ -1,8 +1,11 @@
-"""The records of a JSON array or of JSON Lines, one at a time and in bounded memory.
+"""Reading the records of a JSON array or of JSON Lines, one at a time and in bounded memory.
 
-Python's `json` parses each record. We feed it from a sliding window, where a streaming parser
-such as ijson would do that for us, because a message has to name the line and a record that is
-too large has to be refused before it is built.
+A data set may be gigabytes long. So `_Window` keeps only a part of the file in memory, and Python's
+`json` parses one record at a time from that part. A streaming parser such as ijson would do much
+the same, but error messages need line numbers, and an oversized record must be refused before it
+is built.
+
+formats.py calls `read_json`. `check_limits` also guards JSON in table cells and HTTP requests.
 """
 
 import json
@@ -15,8 +18,8 @@ from paged_llama.prompts.fields import Record
 from paged_llama.prompts.files import BYTE_ORDER_MARK, TextFile
 
 CHUNK_CHARS = 65_536
-LONGEST_LITERAL = 16  # more characters than `-Infinity` or an escaped emoji has
-# How JSON begins. This matches damaged JSON too, but not text such as `[INST]` or `{name}`.
+MAX_LITERAL_CHARS = 16  # longer than `-Infinity`, and than the \u escapes of an emoji
+# Matches the start of JSON, even of damaged JSON, but not prompts such as `[INST]` or `{name}`.
 JSON_OPENING = re.compile(
     r"""
     \s*
@@ -38,18 +41,19 @@ def read_json(file: TextFile) -> Iterator[Record]:
 
 
 def _array_elements(window: "_Window") -> Iterator[Record]:
-    window.skip("[")
+    window.consume("[")
     if window.next_char() != "]":
         yield window.read_record()
         while window.next_char() == ",":
-            window.skip(",")
+            window.consume(",")
             yield window.read_record()
-    window.skip("]")
+    window.consume("]")
     if window.next_char():
         raise window.invalid("More follows the array")
 
 
 def _top_level_values(window: "_Window") -> Iterator[Record]:
+    """The values of JSON Lines. A value may span lines, but each must start on a new line."""
     while window.next_char():
         yield window.read_record()
         last_line = window.line
@@ -63,28 +67,22 @@ class _Window:
     def __init__(self, file: TextFile) -> None:
         self.file = file
         self.text = ""
-        self.position = 0  # in `text`
+        self.position = 0  # the index in `text` of the first unparsed character
         self.line = 1  # the line of the file that `position` is on
 
     def next_char(self) -> str:
-        """Move past any spaces, and return the character that follows, or "" at the end."""
-        while True:
-            spaces = _SPACE.match(self.text, self.position)
-            assert spaces  # it matches no spaces too
-            self._move_to(spaces.end())
-            if self.position < len(self.text):
-                return self.text[self.position]
-            grew = self._read_more()
-            if not grew:
-                return ""
+        """Skip whitespace, and return the next character without consuming it ("" at the end)."""
+        self._skip_whitespace()
+        return self.text[self.position : self.position + 1]
 
-    def skip(self, char: str) -> None:
+    def consume(self, char: str) -> None:
+        """Move past `char`, which must be the next character other than whitespace."""
         if self.next_char() != char:
             raise self.invalid(f"Expecting ',' or {char!r}")
         self._move_to(self.position + 1)
 
     def read_record(self) -> Record:
-        self.next_char()
+        self._skip_whitespace()
         first_line = self.line
         value, end = self._decode()
         self._check_limits(end)
@@ -92,26 +90,40 @@ class _Window:
         return Record(first_line, value)
 
     def invalid(self, fault: str) -> BadInput:
+        """The error for bad syntax at `position`. Some of json's own messages end in " at"."""
         near = self.text[self.position : self.position + 30]
         cause = f"{fault.removesuffix(' at')} near {near!r}" if near else "it is cut off"
         advice = 'if it is plain text, name it .txt or write each prompt as {"prompt": "..."}'
         return self.file.error(self.line, f"not valid JSON ({cause}); {advice}")
 
+    def _skip_whitespace(self) -> None:
+        while True:
+            spaces = _SPACE.match(self.text, self.position)
+            assert spaces  # the pattern also matches the empty string
+            self._move_to(spaces.end())
+            if self.position < len(self.text):
+                return
+            grew = self._read_more()
+            if not grew:
+                return
+
     def _decode(self) -> tuple[object, int]:
-        """The value at `position` and where it ends. The window grows until it holds all of it."""
+        """Parse the value at `position`, growing the window as needed. Returns (value, its end)."""
         while True:
             try:
                 return _DECODER.raw_decode(self.text, self.position)
             except json.JSONDecodeError as error:
                 self._grow_or_fail(error)
-            except (ValueError, RecursionError):  # Python's own limits on digits and on depth
+            except (ValueError, RecursionError):
+                # Python limits nesting and the digits of an integer. `_check_limits` raises for
+                # deep nesting, which leaves the digits as the cause.
                 self._check_limits(len(self.text))
                 raise self.file.error(self.line, "a number has thousands of digits") from None
 
     def _grow_or_fail(self, error: json.JSONDecodeError) -> None:
-        """An error at the window's edge may only mean that the record goes on beyond it."""
+        """Read more if the window's end may have cut the record off. Otherwise, raise the error."""
         in_open_string = error.msg.startswith("Unterminated string")
-        if in_open_string or len(self.text) - error.pos < LONGEST_LITERAL:
+        if in_open_string or len(self.text) - error.pos < MAX_LITERAL_CHARS:
             self._check_limits(len(self.text))
             grew = self._read_more()
             if grew:
@@ -120,9 +132,10 @@ class _Window:
         raise self.invalid(error.msg) from None
 
     def _read_more(self) -> bool:
-        """Drop what has been parsed, and double the rest. False if the file has no more.
+        """Drop the parsed text, and read more of the file. Returns False at the end of the file.
 
-        With doubling, all the attempts to parse a long record cost twice as much as the last.
+        A long record is parsed again from its start after each read. Each read doubles the
+        unparsed text, so the total cost stays linear: n + n/2 + n/4 + ... < 2n.
         """
         unparsed = self.text[self.position :]
         room = limits.MAX_RECORD_BYTES - len(unparsed)
@@ -141,7 +154,10 @@ class _Window:
 
 
 def check_limits(text: str, where: str, containers: int = limits.MAX_RECORD_ITEMS) -> None:
-    """Refuse JSON that would be too costly to parse, without parsing it."""
+    """Refuse JSON that would take too much time or memory to parse, by counting its punctuation.
+
+    `where` begins the error message. `containers` is the most lists and objects allowed.
+    """
     if len(text) > limits.MAX_RECORD_BYTES:
         raise BadInput(f"{where}: longer than {limits.MAX_RECORD_BYTES:,} characters")
     brackets = text.count("[") + text.count("{")
@@ -160,6 +176,7 @@ def check_limits(text: str, where: str, containers: int = limits.MAX_RECORD_ITEM
 
 
 def _without_strings(text: str) -> str:
-    """Once the escapes are gone, every second piece between quotes is outside a string."""
+    """The JSON text with all its strings removed."""
+    # With no escaped quotes left, the pieces between quotes alternate: outside a string, inside.
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     return "".join(unescaped.split('"')[::2])

@@ -1,4 +1,8 @@
-"""Reading a file of prompts."""
+"""Reading a file of prompts, for --prompts. run.py calls `read_prompts`.
+
+formats.py splits the file into records, and records.py turns each record into a `Prompt`. This
+file is the loop between the two. It also tells the user what was skipped or ignored.
+"""
 
 from paged_llama.base.errors import BadInput
 from paged_llama.base.terminal import note
@@ -15,16 +19,16 @@ from paged_llama.prompts.records import (
     request_fields,
 )
 
-# Settings of a saved request that the command line decides instead.
+# Fields of a saved API request that are ignored, because the command line sets how to sample.
 UNUSED_SETTINGS = {"temperature", "top_p", "top_k", "n", "stop", "tools", "choices", "options"}
-LONGEST_LABEL = 3  # words, as in "Total of all"
+MAX_LABEL_WORDS = 3  # in the label of a row of totals, such as "Total of all"
 SENTENCE_ENDS = (".", "?", "!", "。", "？", "！")
 
 
 def read_prompts(
     path: str, count: int, field: str | None = None, quiet: bool = False
 ) -> list[Prompt]:
-    """The first `count` prompts of a file. Unless `quiet`, a note says when it has more.
+    """The first `count` prompts of a file. Unless `quiet`, a note says if the file has more.
 
     `field` is the user's choice of the key or column that holds the prompt.
     """
@@ -49,20 +53,21 @@ def read_prompts(
 
 
 class _PromptReader:
-    """One pass over a file, and what it found."""
+    """Makes one pass over a file, collecting its prompts and the counts for the notes."""
 
     def __init__(self, source: Source, field: str | None) -> None:
         self.source = source
         self.field = field
         self.prompts: list[Prompt] = []
-        self.found = 0  # prompts, with those beyond the number asked for
-        self.skipped = 0
+        self.found = 0  # all prompts seen, including those beyond the number asked for
+        self.skipped = 0  # records that hold no prompt
         self.unused_settings: set[str] = set()
-        self.rows: list[totals.Row] = []  # if the file is a table
-        self.text_on_line: dict[int, str] = {}  # the prompt of each of those rows
+        # Only for a table: what `_refuse_totals` needs to know of each row.
+        self.rows: list[totals.Row] = []
+        self.prompt_on_line: dict[int, str] = {}
 
     def read(self, count: int) -> None:
-        """Keep `count` prompts. A small file is checked to its end, and a large one is not."""
+        """Keep the first `count` prompts. The rest of a small file is still checked for errors."""
         for number, record in enumerate(self.source.records, 1):
             try:
                 prompt = self._parse(record)
@@ -91,16 +96,20 @@ class _PromptReader:
             label = totals.label_of(row, LIMIT_FIELDS) or text
             amounts = (prompt.max_tokens or 0,)
             self.rows.append(totals.Row(record.line, label, amounts))
-            self.text_on_line[record.line] = text
+            self.prompt_on_line[record.line] = text
         return prompt
 
     def _refuse_totals(self) -> None:
-        """Token limits such as 10, 20 and 30 add up by chance, so the text must be a label too."""
+        """Refuse a spreadsheet's row of totals, which would send "Total" as a prompt.
+
+        Token limits such as 10, 20 and 30 can add up by chance. So the row is refused only if its
+        prompt also looks like a label.
+        """
         found = totals.find_totals(self.rows)
-        if found and _is_like_a_label(self.text_on_line[found.line]):
+        if found and _is_like_a_label(self.prompt_on_line[found.line]):
             advice = "remove it, or if it is a prompt, end it with a full stop"
             raise self.source.file.error(found.line, f"{found}; {advice}")
 
 
 def _is_like_a_label(text: str) -> bool:
-    return len(text.split()) <= LONGEST_LABEL and not text.endswith(SENTENCE_ENDS)
+    return len(text.split()) <= MAX_LABEL_WORDS and not text.endswith(SENTENCE_ENDS)

@@ -1,4 +1,9 @@
-"""Tables, as spreadsheets and programs save them: finding the header, and reading the rows."""
+"""Reading CSV and TSV tables: finding the header and the delimiter, and then the rows.
+
+A spreadsheet may save a title above the header, and its delimiter depends on the locale. So
+formats.py first calls `find_header`, which searches for a line with a known column name, and
+falls back on `first_row_as_header`. `read_rows` then runs Python's `csv` on the rest.
+"""
 
 import csv
 from collections.abc import Collection, Iterator, Sequence
@@ -11,7 +16,8 @@ from paged_llama.prompts.fields import Record, field_name
 from paged_llama.prompts.files import TextFile, refuse_markup
 
 DELIMITERS = ",;\t|"
-ONE_COLUMN = "\x1f"  # a delimiter that no text has, so that a lone column's commas stay text
+# For a table of one column. Text never contains this character, so a row is not split at commas.
+NO_DELIMITER = "\x1f"
 DELIMITER_HINT = "sep="  # a first line such as `sep=;` tells Excel the delimiter
 
 
@@ -19,13 +25,13 @@ DELIMITER_HINT = "sep="  # a first line such as `sep=;` tells Excel the delimite
 class Header:
     lines_above: int
     delimiter: str
-    cells: Sequence[str]
-    in_file: bool = True  # False if the file has no header, and `cells` stand in for one
+    cells: Sequence[str]  # the column names
+    in_file: bool = True  # False if the file has no header, and `cells` are default names
 
 
 def delimiter_of(line: str, delimiters: str = DELIMITERS) -> str:
-    """The delimiter that is most frequent in a line."""
-    return max(ONE_COLUMN + delimiters, key=line.count)
+    """The most frequent of the delimiters in a line, or NO_DELIMITER if the line has none."""
+    return max(NO_DELIMITER + delimiters, key=line.count)
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:
@@ -35,16 +41,17 @@ def split_cells(line: str, delimiter: str) -> list[str]:
 def find_header(
     lines: Sequence[str], names: Collection[str], delimiters: str = DELIMITERS
 ) -> Header | None:
-    """The first line that has one of these names as a cell, and only titles above it."""
-    for number, line in enumerate(lines):
+    """The first line that has one of `names` as a cell, and is not a row of data."""
+    for index, line in enumerate(lines):
         delimiter = delimiter_of(line, delimiters)
         cells = split_cells(line, delimiter)
         known = [cell for cell in cells if field_name(cell) in names]
         if not known:
             continue
-        # A row of data could have the word "text" in one cell, but hardly two such names.
-        if len(known) >= 2 or all(_is_title(above, cells, delimiter) for above in lines[:number]):
-            return Header(number, delimiter, cells)
+        # A row of data may happen to have one such cell, like "text". So a line with only one
+        # known name counts as the header only if every line above it is a title.
+        if len(known) >= 2 or all(_is_title(above, cells, delimiter) for above in lines[:index]):
+            return Header(index, delimiter, cells)
     return None
 
 
@@ -55,18 +62,22 @@ def _is_title(line: str, header: list[str], delimiter: str) -> bool:
 
 
 def first_row_as_header(lines: Sequence[str], default_columns: Sequence[str]) -> Header:
-    """For a table without a name that we know. If it begins with a number, it has no header."""
-    for number, line in enumerate(lines):
-        if not field_name(line) or line.lower().startswith((DELIMITER_HINT, "# ")):
+    """Take the first row as the header of a table in which `find_header` found no known name.
+
+    If that row begins with a digit, it is data, and `default_columns` name the columns.
+    """
+    for index, line in enumerate(lines):
+        words = field_name(line)  # the line without its punctuation
+        if not words or line.lower().startswith((DELIMITER_HINT, "# ")):
             continue
-        # Where there is another delimiter, the commas are inside numbers.
+        # Prefer any other delimiter to the comma, which may be inside a number: 1,491;2,000.
         delimiter = delimiter_of(line, ";\t|")
-        if delimiter == ONE_COLUMN:
+        if delimiter == NO_DELIMITER:
             delimiter = ","
-        if default_columns and field_name(line)[0].isdigit():
-            return Header(number, delimiter, default_columns, in_file=False)
-        return Header(number, delimiter, split_cells(line, delimiter))
-    return Header(0, ",", default_columns, in_file=False)
+        if default_columns and words[0].isdigit():
+            return Header(index, delimiter, default_columns, in_file=False)
+        return Header(index, delimiter, split_cells(line, delimiter))
+    return Header(lines_above=0, delimiter=",", cells=default_columns, in_file=False)
 
 
 def read_rows(file: TextFile, header: Header, names: Collection[str]) -> Iterator[Record]:
@@ -80,6 +91,7 @@ def read_rows(file: TextFile, header: Header, names: Collection[str]) -> Iterato
         if not text or row == header.cells:
             continue
         refuse_markup(file, line, text)
+        # Missing cells count as empty. Extra cells are allowed only if they are empty.
         if len(row) < len(keys):
             row += [""] * (len(keys) - len(row))
         elif len(row) > len(keys) and "".join(row[len(keys) :]).strip():
@@ -97,7 +109,7 @@ def _numbered_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[s
     line = skipped + 1
     try:
         if header.in_file:
-            next(reader)
+            next(reader)  # skip the header
             line = skipped + reader.line_num + 1
         for row in reader:
             yield line, row

@@ -1,4 +1,8 @@
-"""The arrival times in a trace: dates, or numbers whose unit the format or the user gives."""
+"""Parsing the arrival time in one row of a trace, for traces.py.
+
+A time is either a date or a plain number. A number's unit comes from --time-unit or, for the
+public traces that we recognise by their columns, from the trace's format. It is never guessed.
+"""
 
 import math
 import re
@@ -23,27 +27,31 @@ _THOUSANDS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # such as 12.345
 
 class Time(NamedTuple):
     seconds: float
-    kind: str  # times of different kinds count from different moments, and cannot be compared
+    # A number, or a date with or without a time zone, worded for an error message. Each kind
+    # counts from a different origin, so a trace must not mix kinds.
+    kind: str
 
 
 def read_time(row: Fields, delimiter: str | None, unit: str | None) -> Time:
-    """The time of a request. `unit` is the user's word on what a number counts."""
+    """A request's arrival time. `unit` is the value of --time-unit, if the user gave one."""
     keys = [key for key in TIME_FIELDS if key in row]
     if not keys:
         raise BadInput("--trace-times needs a timestamp or an arrival_time in every row")
     text = str(row[keys[0]]).strip()
-    number = _number(text, delimiter)
+    number = _parse_number(text, delimiter)
     if number is None:
-        return _date(text)
-    unit = unit or _unit_of_format(row)
+        return _parse_date(text)
+    unit = unit or _unit_of_known_trace(row)
     if unit is None:
         cause = f"the time {text[:40]} has no unit"
-        ways = f"give --time-unit ({', '.join(TIME_UNITS)}), or write dates as 2024-02-01 09:00:00"
-        raise BadInput(f"{cause}; {ways}")
+        advice = (
+            f"give --time-unit ({', '.join(TIME_UNITS)}), or write dates as 2024-02-01 09:00:00"
+        )
+        raise BadInput(f"{cause}; {advice}")
     return Time(number * TIME_UNITS[unit], "a number")
 
 
-def _unit_of_format(row: Fields) -> str | None:
+def _unit_of_known_trace(row: Fields) -> str | None:
     if "request_tokens" in row:  # BurstGPT
         return "seconds"
     if "input_length" in row and "hash_ids" in row:  # Mooncake
@@ -51,8 +59,9 @@ def _unit_of_format(row: Fields) -> str | None:
     return None
 
 
-def _number(text: str, delimiter: str | None) -> float | None:
-    if delimiter == ";":  # such a table comes from a country with a decimal comma
+def _parse_number(text: str, delimiter: str | None) -> float | None:
+    """The text as a finite number, or None if it is not one."""
+    if delimiter == ";":  # spreadsheets use semicolons where the comma is the decimal mark
         if _THOUSANDS_OR_DECIMALS.fullmatch(text):
             raise BadInput(f"the time {text} can be read in two ways; write it without a point")
         text = text.replace(",", ".")
@@ -63,10 +72,12 @@ def _number(text: str, delimiter: str | None) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _date(text: str) -> Time:
-    """Only dates with the year first are read, since 01/02/2024 is another day in each country."""
+def _parse_date(text: str) -> Time:
+    """Parse a date that has the year first. 01/02/2024 is refused: it may be in either month."""
+    # ISO 8601 has no slashes, and no space before the time zone's offset.
+    iso_text = text.replace("/", "-").replace(" +", "+").replace(" -", "-")
     try:
-        moment = isoparse(text.replace("/", "-").replace(" +", "+").replace(" -", "-"))
+        moment = isoparse(iso_text)
     except (ValueError, OverflowError):
         raise wrong_value("a time must be like 2.5 or 2024-02-01 09:00:00", text) from None
     if moment.tzinfo:

@@ -1,4 +1,13 @@
-"""Recognising the row of totals or averages that a spreadsheet may have, in any language."""
+"""Detecting a spreadsheet's row of totals or averages, which would otherwise be read as a request.
+
+    id       prompt_tokens   output_tokens
+    1        100             20
+    2        300             40
+    Total    400             60
+
+The label may be in any language, so the rules use only the row's position and its arithmetic.
+prompts.py and traces.py call `find_totals`, and refuse a table that has such a row.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -11,13 +20,15 @@ _ID_OR_TIME = re.compile(r"\d[\d .,:/+eETZ-]*")  # such as 17, 2.5 or 2024-02-01
 
 class Row(NamedTuple):
     line: int
-    label: str | None  # see label_of
-    amounts: tuple[int, ...]  # its numbers of tokens
+    label: str | None  # the first cell, or None if the first column holds an amount
+    amounts: tuple[int, ...]  # the row's token counts
 
 
 class Totals(NamedTuple):
+    """A row that appears to hold totals."""
+
     line: int
-    evidence: str
+    evidence: str  # why it appears so, worded for the error message
 
     def __str__(self) -> str:
         return f"this looks like a row of totals, as {self.evidence}"
@@ -30,36 +41,39 @@ def label_of(cells: Fields, amount_names: Collection[str]) -> str | None:
 
 
 def find_totals(rows: Sequence[Row]) -> Totals | None:
-    """The row that stands out by its place or by its arithmetic, if there is one."""
-    numbered = sum(_is_numbered(row) for row in rows)
-    if numbered and numbered >= len(rows) / 2 and not _is_numbered(rows[-1]):
+    """The row of totals or averages, or None if the table appears to have none."""
+    with_id = sum(_has_id_or_time(row) for row in rows)
+    if rows and with_id >= len(rows) / 2 and not _has_id_or_time(rows[-1]):
         return Totals(rows[-1].line, "it comes last, without the id or time that others begin with")
 
-    for count in (1, 2):  # a total may have an average below it
+    for count in (1, 2):  # the table may end in one summary row, or in a total and an average
         body = rows[:-count]
         if body and all(_summarises(row, body) for row in rows[-count:]):
             return Totals(rows[-count].line, "it has the sums or the means of the rows above")
 
-    # Some reports put their totals first, and then they always label them.
+    # Some reports put the totals in the first row, which then always has a label.
     if rows and rows[0].label is not None and _summarises(rows[0], rows[1:]):
         return Totals(rows[0].line, "it has the sums or the means of the rows below")
     return None
 
 
-def _is_numbered(row: Row) -> bool:
+def _has_id_or_time(row: Row) -> bool:
     return bool(_ID_OR_TIME.fullmatch(row.label or ""))
 
 
 def _summarises(row: Row, body: Sequence[Row]) -> bool:
+    """Whether the amounts of `row` are the column sums of `body`, or its rounded column means."""
     if len(body) < 2 or not any(row.amounts):
         return False
     labelled = row.label is not None
-    if labelled and (_is_numbered(row) or any(other.label == row.label for other in body)):
-        return False  # it begins as a request does, with an id or with a name that recurs
-    sums = tuple(map(sum, zip(*(other.amounts for other in body), strict=True)))
+    if labelled and (_has_id_or_time(row) or any(other.label == row.label for other in body)):
+        return False  # an id, or a label that other rows have too, marks an ordinary request
+    columns = zip(*(other.amounts for other in body), strict=True)
+    sums = tuple(sum(column) for column in columns)
     if row.amounts == sums:
         return True
-    # Many a request is of average length, and where all are alike, every one is.
+    # An ordinary request can equal the mean by chance, and always does if all rows are equal.
+    # So a match with the means counts only for a labelled row, among rows that differ.
     if not labelled or all(other.amounts == row.amounts for other in body):
         return False
     pairs = zip(row.amounts, sums, strict=True)

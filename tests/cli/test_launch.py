@@ -78,7 +78,7 @@ def run_until(arguments, folder, monkeypatch):
             "stepping": (parallel.LeaderCache, "compute", 5),
         }[moment]
         if moment == "starting":  # which must not be over before the event
-            monkeypatch.setattr(followers, "_follow", never_ready)
+            monkeypatch.setattr(followers, "_follower_main", never_ready)
         original = getattr(owner, name)
         calls = []
 
@@ -297,7 +297,7 @@ def test_a_wait_for_the_gpu_is_aborted_and_its_result_is_not_used(gpus, monkeypa
     """Like CUDA's wait, this one ends only with the abort: no signal goes to its thread."""
     aborted = threading.Event()
     used = []
-    monkeypatch.setattr(followers, "_follow", ready_and_idle)
+    monkeypatch.setattr(followers, "_follower_main", ready_and_idle)
     monkeypatch.setattr(watchdog, "GRACE_SECONDS", 0.1)
     monkeypatch.setattr(dist.distributed_c10d, "_abort_process_group", aborted.set)
     if event == "Ctrl-C":

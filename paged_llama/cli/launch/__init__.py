@@ -1,9 +1,12 @@
-"""Running one command in several processes, which are called workers.
+"""Running one command in several processes, for tensor parallelism (extras/parallel.py).
 
-place.py      which worker this process is, and which device it uses
-group.py      connecting the workers with torch.distributed, and what they send each other
-followers.py  starting the other workers, where torchrun has not
-watchdog.py   ending worker 0's wait for one that has frozen or died
+Each process is a *worker*, numbered by its *rank*. Worker 0 is the *leader*, and the others are
+its *followers*.
+
+    place.py      which worker this process is, and which device it uses
+    group.py      connecting the workers with torch.distributed, and sending data between them
+    followers.py  starting the followers, unless torchrun has started every worker
+    watchdog.py   unblocking the leader when a follower freezes or dies
 """
 
 from paged_llama.cli.launch.followers import started_followers

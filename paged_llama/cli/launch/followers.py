@@ -1,8 +1,10 @@
-"""Starting the other workers on this machine, with torch.multiprocessing.
+"""Starting workers 1 and up, the *followers*, on this machine with torch.multiprocessing.
 
-This process stays worker 0, the leader. So it keeps the terminal and its standard input, and can
-print the finished answers whatever becomes of the followers. torchrun cannot do that: it ends every
-worker once one has failed, and its store listens on every network interface.
+The calling process becomes worker 0, the *leader*. It keeps the terminal and standard input, and
+can print the finished answers even if a follower fails. torchrun is not the default launcher, as it
+ends every worker once one has failed, and its TCP store listens on every network interface.
+
+extras/parallel.py calls `started_followers`. watchdog.py handles a follower's failure.
 """
 
 import multiprocessing
@@ -27,32 +29,37 @@ from paged_llama.cli.launch.watchdog import Watchdog
 
 @dataclass
 class Job:
-    """What a follower is given. It is pickled, so `work` cannot be a lambda or a local function."""
+    """A follower's arguments. They are pickled, so `work` cannot be a lambda or local function."""
 
     work: Callable[[Place], object]
     leader: Place
-    threads: int
-    folder: Path  # a temporary one, in which the workers find each other
+    threads: int  # for torch, in each worker
+    folder: Path  # a temporary folder for the two kinds of file below
 
     @property
     def store_file(self) -> str:
+        """The file through which torch.distributed exchanges the workers' addresses."""
         return str(self.folder / "store")
 
     def ready_file(self, rank: int) -> Path:
+        """The file that a follower creates once it has started and is about to connect."""
         return self.folder / f"{rank}.ready"
 
 
 @contextmanager
 def started_followers(leader: Place, work: Callable[[Place], object]) -> Iterator[None]:
-    """Start workers 1 and up on `work(place)`, and connect to them. They end with the block."""
+    """Start the followers, which each call `work(place)`, and connect to them.
+
+    The followers are killed when the `with` block ends.
+    """
     signals.raise_keyboard_interrupts()  # there will be processes and a folder to clean up
     _listen_on_loopback_only()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         job = Job(work, leader, torch.get_num_threads(), Path(folder))
-        # The followers print nothing, so that the user reads each note and each error once.
+        # The followers inherit the discarded output, so each note or error is printed only once.
         with discarded(STDOUT), discarded(STDERR):
             followers = start_processes(
-                _follow, (job,), nprocs=leader.world_size - 1, join=False, daemon=True
+                _follower_main, (job,), nprocs=leader.world_size - 1, join=False, daemon=True
             )
         with Watchdog(followers, leader, job.folder) as watchdog:
             _wait_until_ready(job, watchdog)
@@ -62,7 +69,10 @@ def started_followers(leader: Place, work: Callable[[Place], object]) -> Iterato
 
 
 def _wait_until_ready(job: Job, watchdog: Watchdog) -> None:
-    """A follower takes seconds to start. Ctrl-C can end this wait, but not the one in torch."""
+    """Wait for the followers to start, which takes seconds.
+
+    Connecting would wait for them too, but inside torch, where Ctrl-C has no effect.
+    """
     for rank in range(1, job.leader.world_size):
         while not job.ready_file(rank).exists():
             watchdog.raise_if_failed()
@@ -70,11 +80,11 @@ def _wait_until_ready(job: Job, watchdog: Watchdog) -> None:
 
 
 def _listen_on_loopback_only() -> None:
-    """By default, gloo and NCCL listen on an address that other machines can reach."""
+    """Keep gloo and NCCL on 127.0.0.1. By default, other machines could reach their sockets."""
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == "127.0.0.1" for each in addresses):
             os.environ["GLOO_SOCKET_IFNAME"] = interface
-            os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # with "=", it is not a prefix
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"  # "=" means an exact name
             return
     raise OSError("the workers need a network interface with the address 127.0.0.1")
 
@@ -82,9 +92,10 @@ def _listen_on_loopback_only() -> None:
 # ---- In a follower's process -------------------------------------------------------------------
 
 
-def _follow(index: int, job: Job) -> None:
-    leader_gone = threading.Thread(target=_exit_with_leader, daemon=True)
-    leader_gone.start()
+def _follower_main(index: int, job: Job) -> None:
+    """A follower's entry point. `index` counts the followers from 0."""
+    leader_watcher = threading.Thread(target=_exit_with_leader, daemon=True)
+    leader_watcher.start()
     torch.set_num_threads(job.threads)
     rank = index + 1
     workers = job.leader.world_size
@@ -92,12 +103,16 @@ def _follow(index: int, job: Job) -> None:
     job.ready_file(rank).touch()
     with suppress(LostContact), connected(place, job.store_file):
         job.work(place)
-    # Wait to be ended. Then a follower that exits by itself is always the one that has failed.
-    leader_gone.join()
+    # Wait for the leader to kill this process. Since a healthy follower never exits by itself, the
+    # watchdog knows that the first one to exit is the one that failed.
+    leader_watcher.join()
 
 
 def _exit_with_leader() -> None:
-    """Also after `kill -9`. torch sees to that only on Linux, and not while a follower starts."""
+    """Exit when the leader's process ends, even after `kill -9`.
+
+    torch does the same, but only on Linux, and not while a follower is still starting.
+    """
     leader = multiprocessing.parent_process()
     assert leader
     leader.join()

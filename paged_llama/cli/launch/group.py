@@ -1,7 +1,9 @@
-"""Connecting the workers with torch.distributed, and what they send each other.
+"""Connecting the workers in a torch.distributed process group, and sending data between them.
 
 `broadcast`, `gather` and `all_reduce` are collectives: every worker must call them, in the same
-order, and each call waits for the others.
+order, and each call waits for the other workers. extras/parallel.py is their caller.
+
+torch has two back ends for collectives: gloo for CPUs, and NCCL for NVIDIA GPUs.
 """
 
 import os
@@ -17,7 +19,7 @@ from paged_llama.base.errors import first_line
 from paged_llama.cli.launch.place import Place
 
 Message = TypeVar("Message")
-STDOUT = 1
+STDOUT = 1  # file descriptors, for `discarded`
 STDERR = 2
 
 
@@ -27,9 +29,12 @@ class LostContact(ConnectionError):
 
 @contextmanager
 def connected(place: Place, store_file: str | None = None) -> Iterator[None]:
-    """Join the others. They exchange their addresses in `store_file`, or else through torchrun."""
+    """Join the process group for the duration of the `with` block.
+
+    The workers exchange their addresses through `store_file` or, if it is None, through torchrun.
+    """
     store = FileStore(store_file, place.world_size) if store_file else None
-    # With NCCL for the sums, messages still go through gloo, which notices a dead worker.
+    # NCCL carries only GPU tensors. Python objects still use gloo, which notices a dead worker.
     backend = "cpu:gloo,cuda:nccl" if place.uses_nccl else "gloo"
     try:
         with discarded(STDOUT):  # some releases of gloo print a greeting among our results
@@ -41,7 +46,8 @@ def connected(place: Place, store_file: str | None = None) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        # NCCL would first wait for its collectives, which never end without their partner.
+        # Destroying an NCCL group waits for its pending collectives. After an error, the other
+        # workers may never finish those, so the call could hang.
         if not place.uses_nccl:
             dist.destroy_process_group()
         raise
@@ -49,7 +55,7 @@ def connected(place: Place, store_file: str | None = None) -> Iterator[None]:
 
 
 def broadcast(message: Message | None = None) -> Message | None:
-    """Worker 0 gives a message, and every worker gets it."""
+    """Return worker 0's `message` on every worker. The other workers pass no argument."""
     messages = [message]
     with _detecting_lost_contact():
         dist.broadcast_object_list(messages, src=0)
@@ -57,7 +63,7 @@ def broadcast(message: Message | None = None) -> Message | None:
 
 
 def gather(message: Message) -> list[Message]:
-    """Every worker gives a message, and gets them all, by rank."""
+    """Return every worker's `message` on every worker, in order of rank (an all-gather)."""
     messages = [message] * dist.get_world_size()
     with _detecting_lost_contact():
         dist.all_gather_object(messages, message)
@@ -65,14 +71,14 @@ def gather(message: Message) -> list[Message]:
 
 
 def all_reduce(tensor: Tensor) -> None:
-    """Every worker gives a tensor, which is overwritten with the sum of them all."""
+    """Overwrite `tensor`, on every worker, with the sum of all the workers' tensors."""
     with _detecting_lost_contact():
         dist.all_reduce(tensor)
 
 
 @contextmanager
 def _detecting_lost_contact() -> Iterator[None]:
-    """torch reports a closed connection with a plain RuntimeError."""
+    """Raise LostContact for the plain RuntimeError with which torch reports a closed connection."""
     try:
         yield
     except RuntimeError as error:
@@ -81,7 +87,10 @@ def _detecting_lost_contact() -> Iterator[None]:
 
 @contextmanager
 def discarded(descriptor: int) -> Iterator[None]:
-    """Unlike `contextlib.redirect_stdout`, this also holds for C++ code and for new processes."""
+    """Redirect a file descriptor to the null device for the duration of the `with` block.
+
+    Unlike `contextlib.redirect_stdout`, this also silences C++ code and child processes.
+    """
     original = os.dup(descriptor)
     try:
         with open(os.devnull, "w") as nowhere:

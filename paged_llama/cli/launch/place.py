@@ -1,4 +1,8 @@
-"""Which worker this process is, and which device it uses."""
+"""Which worker this process is, and which device it uses.
+
+A `Place` holds both facts. extras/parallel.py gets one from `torchrun_place` if torchrun started
+the workers, and otherwise from `leader_place`. followers.py calls `find_place` for the rest.
+"""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +15,7 @@ import torch.distributed as dist
 from paged_llama.base.errors import BadInput
 from paged_llama.device import memory, pick_device
 
-NCCL_BYTES = 10**9  # of each GPU, left for NCCL's buffers
+NCCL_BYTES = 10**9  # left free on each GPU for NCCL, the library that sums tensors across GPUs
 
 
 @dataclass(frozen=True)
@@ -19,20 +23,23 @@ class Place:
     rank: int  # this worker's number, from 0
     world_size: int  # how many workers there are, on all machines
     device: str  # "cpu" or "cuda:N"
-    workers_on_device: int  # how many divide that device's memory
+    workers_on_device: int  # how many workers share that device's memory
 
     @property
     def uses_nccl(self) -> bool:
-        """NCCL adds up tensors from several GPUs. Windows has none, and makes do with gloo."""
+        """Whether all-reduces go through NCCL. Windows has no NCCL, and uses gloo for GPUs too."""
         return self.device != "cpu" and self.world_size > 1 and dist.is_nccl_available()
 
 
 def find_place(device: str, rank: int, world_size: int, local_rank: int, local_size: int) -> Place:
-    """A machine's `local_size` workers share its CPU, or take a GPU each from `device` on."""
-    first = pick_device(device, offset=local_rank)
-    if first.type == "cpu":
+    """Choose a worker's device. `local_rank` is its number among `local_size` on this machine.
+
+    Workers on the CPU share it. Otherwise, they take consecutive GPUs, starting at `device`.
+    """
+    named = pick_device(device, offset=local_rank)
+    if named.type == "cpu":
         return Place(rank, world_size, "cpu", workers_on_device=local_size)
-    first_gpu = first.index or 0
+    first_gpu = named.index or 0
     gpus = torch.cuda.device_count()
     if first_gpu + local_size > gpus:
         raise BadInput(
@@ -43,13 +50,13 @@ def find_place(device: str, rank: int, world_size: int, local_rank: int, local_s
 
 
 def leader_place(workers: int, device: str) -> Place:
-    """Worker 0's place, if it is to start the others itself. It keeps its share of the cores."""
+    """Worker 0's place when it starts the others itself. Also divides the threads among them."""
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
     return find_place(device, rank=0, world_size=workers, local_rank=0, local_size=workers)
 
 
 def torchrun_place(workers: int | None, device: str) -> Place:
-    """The place that torchrun has given this process in its environment."""
+    """This process's place, from torchrun's environment variables. `workers` is --workers."""
     world_size = int(os.environ["WORLD_SIZE"])
     if workers is not None and workers != world_size:
         raise BadInput(f"--workers is {workers}, but torchrun has started {world_size}")
@@ -64,7 +71,10 @@ def torchrun_place(workers: int | None, device: str) -> Place:
 
 @contextmanager
 def room_for_nccl(place: Place) -> Iterator[None]:
-    """Hold some of the GPU for a while, so that a budget made meanwhile leaves it for NCCL."""
+    """Occupy some GPU memory inside the `with` block, and free it afterwards.
+
+    The KV cache is sized inside the block from the free memory, and so leaves this much for NCCL.
+    """
     if not place.uses_nccl:
         yield
         return

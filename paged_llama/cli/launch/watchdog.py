@@ -1,8 +1,12 @@
-"""Ending worker 0's wait for a follower that has frozen or died.
+"""Unblocking the leader (worker 0) when a follower (any other worker) has frozen or died.
 
-Python handles Ctrl-C only between its own instructions, and worker 0 waits for the others inside
-torch. So it cannot be interrupted while it waits for a frozen follower, and with NCCL it does not
-notice a dead one either. torch's only remedy is a timeout of many minutes, so a thread watches.
+The leader waits for its followers inside torch's C++ code, where Python cannot handle Ctrl-C. So a
+frozen follower makes the leader hang, and with NCCL a dead follower does too. torch's only remedy
+is a timeout of many minutes. Instead, followers.py runs a `Watchdog`, whose thread:
+
+    1. sleeps until a signal arrives or a follower exits;
+    2. gives the leader GRACE_SECONDS to stop by itself;
+    3. kills the followers, which makes the leader's blocked call fail.
 """
 
 import _thread
@@ -27,7 +31,7 @@ from paged_llama.base.terminal import tell
 from paged_llama.cli.launch.group import LostContact
 from paged_llama.cli.launch.place import Place
 
-GRACE_SECONDS = 2.0  # for worker 0 to end by itself, before the thread steps in
+GRACE_SECONDS = 2.0  # for the leader to stop by itself, before the thread intervenes
 EXIT_SECONDS = 5.0  # for a failed follower to exit, after it has closed its connections
 
 
@@ -37,13 +41,14 @@ class Watchdog:
     def __init__(self, followers: ProcessContext, leader: Place, folder: Path) -> None:
         self.followers = followers
         self.leader = leader
-        self.folder = folder  # the workers' temporary one
-        self.failure: str | None = None  # which follower has ended, and why
-        self.failed = threading.Event()
-        self.leader_connected = threading.Event()
-        self.leader_done = threading.Event()
-        self.interrupted_leader = False
-        # Python writes a signal's number to a socket at once, even if it cannot handle it yet.
+        self.folder = folder  # the workers' temporary folder, for `exit_process` to delete
+        self.failure: str | None = None  # a message: which follower has ended, and why
+        self.failed = threading.Event()  # set once `failure` is filled in
+        self.leader_connected = threading.Event()  # set by followers.py
+        self.leader_done = threading.Event()  # set when the leader leaves the `with` block
+        self.interrupted_leader = False  # whether `abort_nccl` has interrupted the main thread
+        # With `set_wakeup_fd`, Python writes a signal's number to this socket immediately, even
+        # while the main thread is blocked in C++ code.
         self.signal_reader, self.signal_writer = socket.socketpair()
         self.signal_writer.setblocking(False)
         self.thread = threading.Thread(target=self.watch, daemon=True)
@@ -59,7 +64,7 @@ class Watchdog:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        """If a follower's failure has caused the error, raise one that names it instead."""
+        """Kill the followers. If one's failure caused `error`, raise an error that names it."""
         self.leader_done.set()
         try:
             if isinstance(error, LostContact) or self.interrupted_leader:
@@ -85,7 +90,8 @@ class Watchdog:
     # ---- In the thread -------------------------------------------------------------------------
 
     def watch(self) -> None:
-        """Sleep until a signal comes or a follower ends. Step in if worker 0 does not react."""
+        """Sleep until a signal comes or a follower ends. Intervene if the leader stays blocked."""
+        # A process's sentinel becomes readable when the process exits.
         woken_by = wait([self.signal_reader, *self.followers.sentinels])
         if self.signal_reader not in woken_by:
             self.failure = describe_failure(self.followers)
@@ -99,31 +105,39 @@ class Watchdog:
             self.abort_nccl()
 
     def abort_nccl(self) -> None:
-        """An aborted sum is unfinished, so worker 0 must raise an exception before it uses one."""
-        if self.failure:  # otherwise the user's signal is waiting to raise one
+        """Abort the NCCL collective that the leader is waiting for.
+
+        An aborted all-reduce returns an incomplete sum, so the leader must raise an exception
+        before it uses the result. After Ctrl-C, the pending signal raises that exception. After a
+        follower's failure, a simulated signal does.
+        """
+        if self.failure:
             self.interrupted_leader = True
             _thread.interrupt_main(signal.SIGTERM)
         dist.distributed_c10d._abort_process_group()
 
     def exit_process(self) -> None:
-        """Nothing can end gloo's wait to connect. There are no answers yet, so none is lost."""
+        """Exit now, as gloo cannot be interrupted while it connects. No answers exist yet."""
         shutil.rmtree(self.folder, ignore_errors=True)
         if wait([self.signal_reader], timeout=0):
             signal_number = self.signal_reader.recv(1)[0]
             tell("interrupted")
-            os._exit(128 + signal_number)
+            os._exit(128 + signal_number)  # the status that a shell reports for a signal
         tell(f"error: {self.failure}")
         os._exit(1)
 
 
 def describe_failure(followers: ProcessContext) -> str:
-    """Once a follower has ended, torch's `join` ends the rest and raises the first one's error."""
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # it warns of each
+    """Say which follower has ended, and why. A follower's rank is its `error_index` plus 1."""
+    # torch's `join` ends the other followers, with a warning for each, and then raises an
+    # exception that describes the first failure.
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
     try:
         followers.join(grace_period=0)
     except ProcessRaisedException as error:
-        # torch passes on the traceback, in a file. Its last line is "SomeError: the reason".
+        # torch leaves behind the temporary file in which it passed on the follower's traceback.
         Path(followers.error_files[error.error_index]).unlink(missing_ok=True)
+        # The traceback's last line is "SomeError: the reason".
         last_line = error.msg.strip().splitlines()[-1]
         reason = last_line.split(": ", maxsplit=1)[-1]
         return f"worker {error.error_index + 1} stopped: {reason}"
@@ -131,4 +145,4 @@ def describe_failure(followers: ProcessContext) -> str:
         if error.exit_code < 0:
             return f"worker {error.error_index + 1} was killed by signal {-error.exit_code}"
         return f"worker {error.error_index + 1} stopped with status {error.exit_code}"
-    return "a worker was interrupted"  # which torch counts as a success
+    return "a worker was interrupted"  # torch treats a KeyboardInterrupt as a clean exit

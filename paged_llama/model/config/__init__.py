@@ -1,4 +1,10 @@
-"""A model's shape, read from Hugging Face's config.json or from Meta's params.json."""
+"""A model's sizes and settings, read from Hugging Face's config.json or Meta's params.json.
+
+shape.py           `Config`, the result for either format
+reader.py          `read_config`, which picks the format
+hugging_face.py    config.json
+meta.py            params.json
+"""
 
 from paged_llama.model.config.hugging_face import QUANTISATION_FILES, RUNNABLE, shape_of
 from paged_llama.model.config.reader import read_config

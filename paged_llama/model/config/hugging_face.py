@@ -1,4 +1,9 @@
-"""Hugging Face's config.json and generation_config.json, read as transformers reads them."""
+"""Reading Hugging Face's config.json and generation_config.json into a `Config`.
+
+A missing key gets the default that transformers would give it. `read_config_json` refuses a model
+that the scripts cannot run. `shape_of` reads only the sizes, of any architecture, so the simulator
+uses it too.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +34,7 @@ RUNNABLE: dict[str, JsonObject] = {
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
 
-# What vLLM takes from generation_config.json, and its own name for each. It ignores do_sample.
+# A key of generation_config.json -> its name in vLLM. Like vLLM, we read these and not do_sample.
 SAMPLING_SETTINGS = {
     "temperature": "temperature",
     "top_p": "top_p",
@@ -41,7 +46,7 @@ SAMPLING_SETTINGS = {
 
 
 def read_config_json(path: Path) -> Config:
-    """The config of a model that we can run."""
+    """Read the config. Raises BadInput if the scripts cannot run the model."""
     settings = read_json(path)
     model_type = settings["model_type"]
     if model_type not in RUNNABLE:
@@ -71,7 +76,7 @@ def shape_of(settings: JsonObject, folder: Path) -> Config:
     model_type = settings["model_type"]
     heads = settings["num_attention_heads"]
     window = _sliding_window(settings)
-    tied_by_default = model_type not in RUNNABLE  # in transformers, most other models are
+    tied_by_default = model_type not in RUNNABLE  # transformers ties most other architectures
     return Config(
         dim=settings["hidden_size"],
         layers=settings["num_hidden_layers"],
@@ -101,12 +106,13 @@ def _sliding_window(settings: JsonObject) -> int:
 
 
 def _windowed_layers(settings: JsonObject) -> int:
+    """How many layers use the sliding window. The others have full attention."""
     layers: int = settings["num_hidden_layers"]
     if settings.get("layer_types"):
         return list(settings["layer_types"]).count("sliding_attention")
-    if settings.get("sliding_window_pattern"):  # Gemma: one layer in so many sees everything
+    if settings.get("sliding_window_pattern"):  # Gemma: every nth layer has full attention
         return layers - int(layers // settings["sliding_window_pattern"])
-    full_layers: int = settings.get("max_window_layers", 0)  # Qwen: the first ones see everything
+    full_layers: int = settings.get("max_window_layers", 0)  # Qwen: the first n layers are full
     return max(0, layers - full_layers)
 
 
@@ -116,7 +122,7 @@ def _is_quantised(settings: JsonObject, folder: Path) -> bool:
 
 
 def _refuse_variants(shape: Config, settings: JsonObject) -> None:
-    """The scripts would run these without an error, and give wrong answers."""
+    """Refuse variants of Llama that the scripts would run without an error, but wrongly."""
     if shape.quantised:
         raise unsupported("a quantised model")
     if (settings.get("attention_bias") and not shape.qkv_bias) or settings.get("mlp_bias"):
@@ -126,7 +132,10 @@ def _refuse_variants(shape: Config, settings: JsonObject) -> None:
 
 
 def _context_within_window(shape: Config) -> int:
-    """The scripts attend to every token, which is right as long as all are inside the window."""
+    """The context length, cut to the model's sliding window if it has one.
+
+    The scripts attend to every earlier token, which is correct only while all fit in the window.
+    """
     if shape.windowed_layers and shape.window < shape.context:
         note(f"the context is cut to the model's sliding window of {shape.window:,} tokens")
         return shape.window

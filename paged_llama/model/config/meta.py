@@ -1,4 +1,8 @@
-"""Meta's params.json, which leaves to Meta's code much that config.json spells out."""
+"""Reading Meta's params.json into a `Config`.
+
+The file omits several values that config.json states: the MLP's width, the context length and
+usually the RoPE scaling factor. Meta's own code computes or hard-codes them, and so does this file.
+"""
 
 import math
 from pathlib import Path
@@ -7,7 +11,7 @@ from paged_llama.base.errors import BadInput
 from paged_llama.model.config.shape import Config, RopeScaling, unsupported
 from paged_llama.model.folder import MISTRAL_LAYOUT, MISTRAL_WEIGHTS, JsonObject, read_json
 
-LLAMA_3_2_SHAPES = ((2048, 16), (3072, 28))  # the width and layers of 1B and of 3B
+LLAMA_3_2_SHAPES = ((2048, 16), (3072, 28))  # (dim, n_layers) of the 1B and 3B models
 
 
 def read_params_json(path: Path) -> Config:
@@ -29,7 +33,7 @@ def read_params_json(path: Path) -> Config:
         head_dim=params["dim"] // params["n_heads"],
         hidden=_feed_forward_width(params),
         vocab=params["vocab_size"],
-        context=131_072 if rope_scaling else 8192,
+        context=131_072 if rope_scaling else 8192,  # scaled RoPE means Llama 3.1 or later
         eps=float(params.get("norm_eps", 1e-5)),
         rope_theta=float(params.get("rope_theta", 500_000)),
         rope_scaling=rope_scaling,
@@ -38,7 +42,10 @@ def read_params_json(path: Path) -> Config:
 
 
 def _feed_forward_width(params: JsonObject) -> int:
-    """As Meta's code has it: 8/3 of the model's width, scaled, and rounded up to a multiple."""
+    """Meta's formula: 8/3 of `dim`, times a multiplier, rounded up to a multiple of `multiple_of`.
+
+    With 8/3, SwiGLU's three matrices have as many weights as a classic MLP's two of width 4 * dim.
+    """
     multiplier = params.get("ffn_dim_multiplier") or 1
     width = int(multiplier * (8 * params["dim"] // 3))
     multiple: int = params.get("multiple_of", 256)
@@ -46,9 +53,9 @@ def _feed_forward_width(params: JsonObject) -> int:
 
 
 def _rope_scaling(params: JsonObject) -> RopeScaling | None:
-    """The file says whether RoPE is scaled, but seldom how much. The model's shape tells."""
+    """The file seldom gives the factor. Llama 3.2 (1B, 3B) was trained with 32, and 3.1 with 8."""
     if not params.get("use_scaled_rope"):
         return None
     is_llama_3_2 = (params["dim"], params["n_layers"]) in LLAMA_3_2_SHAPES
-    trained_with = 32 if is_llama_3_2 else 8
-    return RopeScaling(float(params.get("rope_scaling_factor") or trained_with))
+    default_factor = 32 if is_llama_3_2 else 8
+    return RopeScaling(float(params.get("rope_scaling_factor") or default_factor))

@@ -11,14 +11,14 @@ from paged_llama.model.folder import is_meta
 
 
 def read_config(folder: Path, parse: Callable[[Path], Config] = read_config_json) -> Config:
-    """The config of a model that we can run. Any other is refused, with the reason.
+    """Read a model's config. Raises BadInput if it is malformed or the scripts cannot run it.
 
-    The simulator only sizes a model, so it passes a more lenient `parse` for config.json.
+    `parse` reads config.json. The simulator needs only sizes, so it passes a more lenient function.
     """
     path = folder / ("params.json" if is_meta(folder) else "config.json")
     try:
         return read_params_json(path) if is_meta(folder) else parse(path)
-    except BadInput:
+    except BadInput:  # a ValueError too, but its message is already meant for the user
         raise
     except KeyError as error:
         raise BadInput(f"{path} lacks {error}") from error

@@ -1,4 +1,8 @@
-"""What we need to know of a model before its weights are read, whatever format it came in."""
+"""`Config`: a model's sizes and settings, which are known before any weight is read.
+
+hugging_face.py and meta.py each build one from their format. An invalid value raises ValueError,
+which reader.py turns into a message that names the file.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,12 +13,16 @@ from paged_llama.base.errors import BadInput
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """How Llama 3.1 slows the low frequencies of RoPE to reach a longer context."""
+    """How Llama 3.1 slows the low frequencies of RoPE to reach a longer context.
+
+    A frequency that makes fewer than `low` full turns within the original context is divided by
+    `factor`. One that makes more than `high` is kept. See `rope_frequencies` in weights.py.
+    """
 
     factor: float
     low: float = 1.0  # low_freq_factor in config.json
-    high: float = 4.0  # high_freq_factor
-    original_context: int = 8192
+    high: float = 4.0  # high_freq_factor in config.json
+    original_context: int = 8192  # the context length before it was extended
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -25,29 +33,29 @@ class RopeScaling:
 class Config:
     dim: int  # the width of a token's vector between layers
     layers: int
-    heads: int  # of queries
-    kv_heads: int  # of keys and values, each shared by heads / kv_heads query heads
+    heads: int  # query heads
+    kv_heads: int  # key/value heads, each shared by heads / kv_heads query heads
     head_dim: int
     hidden: int  # the width inside the feed-forward network
     vocab: int
     context: int = 8192  # the most tokens in a sequence
-    eps: float = 1e-5  # of the RMS norms
-    rope_theta: float = 500_000.0
+    eps: float = 1e-5  # the epsilon of the RMS norms
+    rope_theta: float = 500_000.0  # the base of RoPE's frequencies
     rope_scaling: RopeScaling | None = None
     tied: bool = False  # whether the embedding serves as the output layer too
     stop_tokens: frozenset[int] = frozenset()
-    stored_dtype: str | None = None  # of the checkpoint's weights, where the config says
-    qkv_bias: bool = False  # as in Qwen2
-    qk_norm: bool = False  # as in Qwen3
+    stored_dtype: str | None = None  # the dtype of the checkpoint's weights, if the config says
+    qkv_bias: bool = False  # whether the query, key and value projections have a bias (Qwen2)
+    qk_norm: bool = False  # whether queries and keys pass through an RMS norm (Qwen3)
     window: int = 0  # a layer with a sliding window attends to only this many of the latest tokens
-    windowed_layers: int = 0
+    windowed_layers: int = 0  # how many layers have that window
     # The sampling settings that the model's makers recommend, under vLLM's names.
     sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)
 
     # The rest describes models that the simulator can size but that we cannot run.
     quantised: bool = False
-    latent: int = 0  # the numbers that a layer caches for a token, in place of keys and values
-    unlike_llama: str = ""  # why its weights cannot be counted from `hidden` and `vocab`
+    latent: int = 0  # with latent attention (MLA): the numbers cached per token and layer
+    unlike_llama: str = ""  # if Llama's formula cannot count the model's weights, the reason
 
     def __post_init__(self) -> None:
         sizes = ["dim", "layers", "heads", "kv_heads", "head_dim", "hidden", "vocab", "context"]
@@ -70,4 +78,5 @@ def _check_positive(name: str, value: float) -> None:
 
 
 def unsupported(what: str) -> BadInput:
+    """The error for a model that the scripts cannot run."""
     return BadInput(f"{what} is not supported: use a plain Llama, Mistral, Qwen2 or Qwen3")

@@ -1,4 +1,11 @@
-"""Text to tokens and back, with Hugging Face's tokenizer.json or Meta's tokenizer.model."""
+"""Text to tokens and back.
+
+base.py            `Tokenizer`, the interface and the logic that both formats share
+hugging_face.py    the subclass for tokenizer.json
+meta.py            the subclass for tokenizer.model
+templates.py       chat templates
+loader.py          `load_tokenizer`, which picks the subclass
+"""
 
 from paged_llama.model.tokenizer.base import Tokenizer
 from paged_llama.model.tokenizer.hugging_face import HuggingFaceTokenizer

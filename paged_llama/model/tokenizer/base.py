@@ -1,7 +1,10 @@
-"""What every tokenizer does, whichever library is behind it.
+"""The base class of both tokenizers: encoding text and chats, and decoding tokens to bytes.
 
-A *control token*, such as `<|eot_id|>`, marks where a turn begins or ends. A user's text never
-becomes one unless they ask for that, or else a prompt could end its own turn and forge the next.
+A subclass (hugging_face.py, meta.py) wraps a library, and supplies `_encode` and `_decode_token`.
+
+A *control token*, such as `<|eot_id|>`, marks where a turn begins or ends. Hugging Face calls it a
+special token. If a user's text contains such a name, it is encoded as ordinary text unless the
+caller asks otherwise. A prompt could otherwise end its own turn and forge the next one.
 """
 
 import re
@@ -23,7 +26,7 @@ class Tokenizer(ABC):
         self, controls: dict[str, int], template: ChatTemplate | None, eos_token: str | None = None
     ) -> None:
         self.controls = controls  # the id of each control token, by its name
-        self.template = template
+        self.template = template  # None for a base model, which has no chat format
         endings = [*END_TOKENS, eos_token]
         self.stop_tokens = frozenset(id_ for name, id_ in controls.items() if name in endings)
 
@@ -31,33 +34,34 @@ class Tokenizer(ABC):
         any_control = "|".join(re.escape(name) for name in longest_first) or _MATCHES_NOTHING
         self.control_pattern = re.compile(f"({any_control})")
         prefixes = {name[:end] for name in controls for end in range(1, len(name))}
-        self._control_prefixes = tuple(prefixes)
+        self._control_prefixes = tuple(prefixes)  # "<", "<|", "<|e" and so on
         self._control_names = {id_: name.encode() for name, id_ in controls.items()}
-        self._cached_bytes = cache(self._bytes)
+        self._cached_decode_token = cache(self._decode_token)
 
     @abstractmethod
-    def _ids(self, text: str, controls: bool = False, start: bool = False) -> list[int]:
-        """Tokenize, with or without parsing control tokens and adding the start token."""
+    def _encode(self, text: str, controls: bool = False, start: bool = False) -> list[int]:
+        """Tokenize. `controls` parses control tokens' names, and `start` adds the start token."""
 
     @abstractmethod
-    def _bytes(self, token: int) -> bytes:
+    def _decode_token(self, token: int) -> bytes:
         """The bytes of a token other than a control token, or b"" for an id that is not in use."""
 
     # ---- Text to tokens
 
     def plain(self, text: str) -> list[int]:
-        """Text alone, with no start token."""
-        return self._ids(text)
+        """Encode ordinary text, with no start token and no control tokens."""
+        return self._encode(text)
 
     def encode(self, text: str, controls: bool = False, start: bool = True) -> list[int]:
-        """Text to be continued, with one start token if the model has one.
+        """Encode a text for the model to continue. `start` adds the model's start token, if any.
 
-        `controls` reads `<|eot_id|>` and its like as tokens, for text already in the chat template.
+        `controls` parses names such as `<|eot_id|>`, for text that is already in the chat format.
         """
-        ids = self._ids(text, controls, start)
+        ids = self._encode(text, controls, start)
         if controls:
-            start_token = self._ids("", start=start)[:1]
-            if ids[:2] == 2 * start_token:  # the text had its own
+            # If the text began with the start token's name, the token is now there twice.
+            start_ids = self._encode("", start=start)[:1]  # empty if none was added
+            if ids[:2] == start_ids + start_ids:
                 return ids[1:]
         return ids
 
@@ -67,19 +71,20 @@ class Tokenizer(ABC):
     def chat(
         self, messages: Iterable[Mapping[str, str]], /, **template_kwargs: object
     ) -> list[int]:
-        """A conversation, up to the point where the assistant speaks."""
+        """Encode a conversation with the chat template, up to where the assistant's turn begins."""
         if self.template is None:
             return self.encode("\n\n".join(message["content"] for message in messages))
-        # The template mixes its own control tokens with the user's text. To tell them apart
-        # afterwards, we first break up those in the user's text with a mark that nobody can guess.
+        # The rendered text mixes the template's control tokens with the user's text. To tell them
+        # apart, a random mark is first inserted into each control token's name that the user wrote:
+        # "<|eot_id|>" becomes "<MARK|eot_id|>", which `control_pattern` does not match.
         mark = secrets.token_hex(16)
         variables = {**template_kwargs, "messages": list(messages)}
         escaped = {name: self._escape(value, mark) for name, value in variables.items()}
         marked_text = self.template.render(escaped)
         text = marked_text.replace(mark, "")
         if self.control_pattern.findall(text) == self.control_pattern.findall(marked_text):
-            return self._ids(text, controls=True)  # all of them are the template's own
-        return self._ids_around_controls(marked_text, mark)
+            return self._encode(text, controls=True)  # the user wrote no control token
+        return self._encode_around_controls(marked_text, mark)
 
     def _escape(self, value: object, mark: str) -> object:
         """A copy of a template's variable, with `mark` inside each control token of its strings."""
@@ -89,7 +94,12 @@ class Tokenizer(ABC):
             return [self._escape(item, mark) for item in value]
         if not isinstance(value, str):
             return value
-        text = self.control_pattern.sub(lambda name: name[0][0] + mark + name[0][1:], value)
+
+        def insert_mark(match: re.Match[str]) -> str:
+            name = match[0]
+            return name[0] + mark + name[1:]
+
+        text = self.control_pattern.sub(insert_mark, value)
         # The text may also end in half a control token, which the next text could complete. The
         # mark goes before any final spaces, so that a template can still trim them.
         stripped = text.rstrip()
@@ -97,8 +107,8 @@ class Tokenizer(ABC):
             return stripped + mark + text[len(stripped) :]
         return text
 
-    def _ids_around_controls(self, text: str, mark: str = "") -> list[int]:
-        """Parse the control tokens, but not those that `mark` breaks up."""
+    def _encode_around_controls(self, text: str, mark: str = "") -> list[int]:
+        """Encode text with control tokens. A name with `mark` inside is encoded as plain text."""
         ids: list[int] = []
         for index, piece in enumerate(self.control_pattern.split(text)):
             is_control = index % 2 == 1  # split alternates between text and what it matched
@@ -111,12 +121,12 @@ class Tokenizer(ABC):
     # ---- Tokens to text
 
     def text_bytes(self, token: int) -> bytes:
-        """What a token adds to an answer: perhaps a part of a character, or nothing."""
-        return b"" if token in self._control_names else self._cached_bytes(token)
+        """A token's UTF-8 bytes, which may be part of a character. A control token gives b""."""
+        return b"" if token in self._control_names else self._cached_decode_token(token)
 
     def token_bytes(self, token: int) -> bytes:
-        """The same, but a control token gives its name."""
-        return self._control_names.get(token) or self._cached_bytes(token)
+        """Like `text_bytes`, but a control token gives its name."""
+        return self._control_names.get(token) or self._cached_decode_token(token)
 
     def token_name(self, token: int) -> str:
         """A token's text or, for a part of a character, OpenAI's spelling: `bytes:\\xf0\\x9f`."""
@@ -128,15 +138,15 @@ class Tokenizer(ABC):
         return b"".join(map(self.text_bytes, ids))
 
     def continuation(self, ids: list[int]) -> str:
-        """The text that these ids add to some earlier text."""
+        """Decode ids that follow earlier text. A leading space is always kept."""
         return self.joined_bytes(ids).decode(errors="replace")
 
     def decode(self, ids: list[int]) -> str:
-        """The text of these ids, with nothing before them."""
+        """Decode ids that begin a text. Some tokenizers then drop a leading space."""
         return self.continuation(ids)
 
     def offsets(self, ids: list[int], text: str) -> Iterator[int]:
-        """Where each of a prompt's tokens begins in its text."""
+        """For each token of a prompt, the index in `text` of the character where it begins."""
 
         def bytes_in_text(new_tokens: list[int]) -> bytes:
             (token,) = new_tokens
@@ -146,6 +156,7 @@ class Tokenizer(ABC):
             # `encode` added something that the text lacks: a start token, or a leading space.
             return self.text_bytes(token).removeprefix(b" ")
 
+        # AnswerText counts characters correctly even where one character spans several tokens.
         so_far = AnswerText(bytes_in_text)
         for token in ids:
             so_far.add(token)
@@ -153,5 +164,5 @@ class Tokenizer(ABC):
 
 
 def well_formed(text: str) -> str:
-    """Replace half characters, which JSON and command lines can carry and tokenizers reject."""
+    """Replace lone surrogates, which JSON and command lines can carry but tokenizers reject."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

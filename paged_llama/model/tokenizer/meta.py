@@ -1,7 +1,8 @@
-"""Llama 3's tokenizer.model, run by tiktoken.
+"""The `Tokenizer` for Llama 3's tokenizer.model, built on tiktoken.
 
-The file has only the vocabulary: a line for each token, with its bytes in base64 and its id.
-The rest is in Meta's code, so it stands here as constants.
+The file holds only the vocabulary: a line for each token, with its bytes in base64 and its id.
+Meta defines the control tokens, the word pattern and the chat format in code, so they are
+constants here.
 """
 
 import base64
@@ -13,7 +14,7 @@ from paged_llama.base.errors import BadInput
 from paged_llama.model.tokenizer.base import Tokenizer, well_formed
 from paged_llama.model.tokenizer.templates import ChatTemplate
 
-TEXT_TOKENS = 128_000  # the control tokens' ids follow theirs
+TEXT_TOKENS = 128_000  # the size of the vocabulary. The control tokens' ids start here.
 CONTROL_NAMES = [
     "begin_of_text",
     "end_of_text",
@@ -42,13 +43,14 @@ CHAT_TEMPLATE = (
     "{% endfor %}"
     "<|start_header_id|>assistant<|end_header_id|>{{ '\n\n' }}"
 )
-LONGEST_BLANK_RUN = 25_000  # tiktoken overflows its stack on a far longer one
+# tiktoken overflows its stack on a very long run of whitespace, so runs are cut to this length.
+LONGEST_BLANK_RUN = 25_000
 _LONG_BLANK_RUN = re.compile(rf"(?<!\s)(\s{{{LONGEST_BLANK_RUN},}})")
 
 
 class MetaTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
-        import tiktoken  # only now, as most models do not need it
+        import tiktoken  # imported late, because most models do not need it
 
         self.bpe = tiktoken.Encoding(
             "llama3",
@@ -57,17 +59,18 @@ class MetaTokenizer(Tokenizer):
             special_tokens={},
         )
         controls = {f"<|{name}|>": id_ for id_, name in enumerate(CONTROL_NAMES, TEXT_TOKENS)}
-        super().__init__(controls, ChatTemplate(CHAT_TEMPLATE, {}, "the chat template"))
+        template = ChatTemplate(CHAT_TEMPLATE, token_names={}, description="the chat template")
+        super().__init__(controls, template)
 
-    def _ids(self, text: str, controls: bool = False, start: bool = False) -> list[int]:
+    def _encode(self, text: str, controls: bool = False, start: bool = False) -> list[int]:
         ids = [self.controls["<|begin_of_text|>"]] if start else []
         if controls:
-            return ids + self._ids_around_controls(text)
+            return ids + self._encode_around_controls(text)
         for piece in _cut_up_long_blank_runs(well_formed(text)):
             ids += self.bpe.encode_ordinary(piece)
         return ids
 
-    def _bytes(self, token: int) -> bytes:
+    def _decode_token(self, token: int) -> bytes:
         return self.bpe.decode_single_token_bytes(token) if token < TEXT_TOKENS else b""
 
 

@@ -1,4 +1,8 @@
-"""Chat templates: the Jinja programs that lay a conversation out as one text for the model."""
+"""Chat templates: the Jinja programs that turn a conversation into one text for the model.
+
+Each model ships its own template, written for transformers. This file gives a template the same
+environment as transformers does. `Tokenizer.chat` in base.py renders it.
+"""
 
 import json
 import re
@@ -18,10 +22,14 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})")
 
 class ChatTemplate:
     def __init__(self, source: str, token_names: Mapping[str, str], description: str) -> None:
-        """`token_names` spell such variables as `eos_token`. `description` is for messages."""
+        """Compile the template.
+
+        `token_names` become variables, such as `eos_token`. `description` begins error messages.
+        """
         self.description = description
         self.defaults = {**token_names, "add_generation_prompt": True}
-        source = _GENERATION_TAG.sub(r"\1with", source)  # Jinja's own tag that does nothing
+        # Jinja does not know the generation tag. A bare {% with %} block has no effect either.
+        source = _GENERATION_TAG.sub(r"\1with", source)
         self.template = _environment().from_string(source)
 
     def render(self, variables: Mapping[str, object]) -> str:
@@ -38,7 +46,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     """A template comes with a download, so it must not be able to run code of its choice."""
 
     def unsafe_undefined(self, obj: object, attribute: str) -> NoReturn:
-        raise SecurityError(f"it asks for the attribute {attribute!r}")  # Jinja would stay silent
+        """Fail on a forbidden attribute. By default, Jinja would render it as an empty string."""
+        raise SecurityError(f"it asks for the attribute {attribute!r}")
 
 
 def _environment() -> _Sandbox:
@@ -63,5 +72,5 @@ def _strftime_now(layout: str) -> str:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape the text for HTML."""
+    """Replaces Jinja's `tojson` filter, which escapes the text for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
