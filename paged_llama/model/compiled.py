@@ -8,6 +8,7 @@ they are registered as operators, which it calls as they are.
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
+from types import FunctionType
 from typing import TYPE_CHECKING
 
 import torch
@@ -72,7 +73,12 @@ def _compile(forward: Forward) -> Forward:
     options: dict[str, object] = {"size_asserts": False, "cpp.dynamic_threads": True}
     if torch.__version__ >= "2.13":  # it compares as a version
         options |= {"guard_filter_fn": _guards_to_keep, "alignment_asserts": False}
-    return torch.compile(forward, options=options)  # type: ignore[arg-type]
+    # torch keeps its work with the function's code. With no guards on the model, a second model
+    # would be given the first one's graph, so each compiles a copy of the code.
+    copy = FunctionType(
+        forward.__code__.replace(), forward.__globals__, closure=forward.__closure__
+    )
+    return torch.compile(copy, options=options)  # type: ignore[arg-type]
 
 
 class CompiledForward:

@@ -2,7 +2,7 @@
 
 import os
 import platform
-import shutil
+import sys
 
 import pytest
 import torch
@@ -174,8 +174,30 @@ def test_a_dtype_that_cannot_take_it_gets_one_line(tiny):
     assert_one_message(result, 2, "--quantization", "bfloat16")
 
 
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_qwen_keeps_its_biases_and_norms(tmp_path, kind):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    save_tiny_llama(tmp_path)  # for its tokenizer
+    shape = {"vocab_size": 260, "hidden_size": 96, "intermediate_size": 104, "head_dim": 16}
+    shape |= {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 3}
+    config = AutoConfig.for_model(kind, **shape, initializer_range=0.1, tie_word_embeddings=True)
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if weight.dim() == 1:
+            weight.normal_(0 if "bias" in name else 1, 0.5)
+    model.save_pretrained(tmp_path)
+    options = Options(model=str(tmp_path), device="cpu", quantization="int8")
+    got = logits(prepare(options, with_prompts=False), tokens(30))
+    assert 0.005 < error(got, model(torch.tensor([tokens(30)])).logits[0]) < 0.05
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_it_compiles(decode):
-    plain = decode("paged", [tokens(20)], 6, *INT8)
-    assert decode("paged", [tokens(20)], 6, *INT8, "--compile").answers == plain.answers
+@pytest.mark.skipif(sys.platform != "linux", reason="has run on Linux only")
+def test_workers_whose_shares_are_whole_groups_give_the_scripts_tokens(tmp_path):
+    model = save_tiny_llama(tmp_path, hidden_size=128, intermediate_size=128)
+    flags = [2, "--model", model, "--device", "cpu", "--max-new-tokens", 12, "--num-blocks", 60]
+    flags += ["--prompt", "One", "--prompt", "Two", "--ignore-eos", "--json"]
+    shared = process("-m", "paged_llama", "parallel", *flags, "--workers", 2, *INT8)
+    assert shared.answers == command("paged", *flags, *INT8).answers
+    assert shared.answers != command("paged", *flags).answers

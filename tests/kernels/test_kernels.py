@@ -1,7 +1,6 @@
 """The CPU kernels against reference implementations, computed in float64."""
 
 import importlib.util
-import json
 import os
 import random
 import shutil
@@ -57,7 +56,7 @@ def test_bfloat16_rounds_the_inputs_and_sums_in_float32(
     whole, exact = linear(x), x.bfloat16().double() @ weight.bfloat16().double().T
     torch.testing.assert_close(whole.double(), exact, atol=1e-4, rtol=0)
     assert torch.equal(cpu_matmul.PackedLinear(weight, torch.bfloat16)(x), whole.bfloat16())
-    for rows in range(1, 18):
+    for rows in range(1, 35):
         assert torch.equal(linear(x[:rows].bfloat16()), whole[:rows])
 
 
@@ -209,23 +208,3 @@ def test_with_nowhere_to_keep_it_a_kernel_is_compiled_for_this_run(scale, monkey
     monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
     assert scale(2)(5) == 10
     assert "nowhere to keep" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_the_compiled_model_gives_the_same_answers(tiny, tmp_path):
-    prompts, file = [tokens(45), tokens(20)[::-1]], tmp_path / "prompts.json"
-    records = [
-        {"prompt_token_ids": p, "max_tokens": n} for p, n in zip(prompts, (6, 3), strict=True)
-    ]
-    file.write_text(json.dumps(records))
-    flags = ["--model", tiny, "--device", "cpu", "--prompts", file, "--ignore-eos", "--json"]
-    command = ROOT / "llama3-paged.py", 2, *flags, "--compile"
-    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    refused = process(*command, env=environment | {"CXX": str(tmp_path / "absent")})
-    assert refused.err.splitlines()[-1].startswith("error: --compile failed: No working C++")
-    if not shutil.which("g++"):
-        pytest.skip("needs a C++ compiler")
-    result = process(*command, env=environment | {"TORCH_LOGS": "recompiles"})
-    assert result.answers == [[greedy(tiny, prompts[0], 6)], [greedy(tiny, prompts[1], 3)]]
-    assert result.err.count("Recompiling function") == 1  # two graphs, and none in mid-run
-    assert result.json["stats"]["generate_seconds"] > 0

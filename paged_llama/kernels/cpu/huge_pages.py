@@ -8,6 +8,7 @@ import ctypes
 import math
 import mmap
 import sys
+import threading
 
 import numpy as np
 import torch
@@ -32,14 +33,16 @@ class Arena:
 
     def __init__(self) -> None:
         self.unused = np.empty(0, np.uint8)
+        self.lock = threading.Lock()  # two threads may each be loading a model
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Like torch.empty. The tensor starts at a cache line."""
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self.unused):
-            self._start_chunk(size if size > CHUNK_BYTES // 4 else CHUNK_BYTES)
-        memory = self.unused[:size]
-        self.unused = self.unused[math.ceil(size / CACHE_LINE) * CACHE_LINE :]
+        with self.lock:
+            if size > len(self.unused):
+                self._start_chunk(size if size > CHUNK_BYTES // 4 else CHUNK_BYTES)
+            memory = self.unused[:size]
+            self.unused = self.unused[math.ceil(size / CACHE_LINE) * CACHE_LINE :]
         return torch.from_numpy(memory).view(dtype).view(shape)
 
     def _start_chunk(self, size: int) -> None:
