@@ -26,7 +26,7 @@ from torch import Tensor
 from paged_llama import kernels, sampling
 from paged_llama.model import Attend, Model
 from paged_llama.request import Request  # a prompt, how to answer it, and its answers
-from paged_llama.run import Run  # a loaded model, a memory budget and the requests
+from paged_llama.run import Run  # a model, a memory budget and the requests
 
 # ---- Llama 3: the same in both scripts -----------------------------------------------
 
@@ -189,5 +189,6 @@ def generate(run: Run) -> Iterator[list[int]]:
 
 
 if __name__ == "__main__":
-    # cli.main parses the flags, builds a Run, steps through `generate`, and prints.
+    # paged_llama/cli/scripts.py parses the flags, builds a Run, steps through
+    # `generate`, and prints the results.
     cli.main("naive", generate)

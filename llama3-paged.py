@@ -38,7 +38,7 @@ from torch import Tensor
 from paged_llama import kernels, sampling, show
 from paged_llama.model import Attend, Copy, Model
 from paged_llama.request import Request  # a prompt, how to answer it, and its answers
-from paged_llama.run import Run  # a loaded model, a memory budget and the requests
+from paged_llama.run import Run  # a model, a memory budget and the requests
 from paged_llama.stats import Stats, spared
 
 # ---- Llama 3: the same in both scripts -----------------------------------------------
@@ -292,14 +292,15 @@ class Scheduler:
         work: Work = []
         budget = self.max_batch_tokens
         while budget > 0:
-            if len(work) == len(self.running):  # every running sequence is scheduled
+            scheduled = len(work)  # running[:scheduled] already have their work
+            if scheduled == len(self.running):
                 started = self.admit()
                 if not started:
                     break
-            seq = self.running[len(work)]  # the first sequence not yet scheduled
+            seq = self.running[scheduled]
             has_slots = self.blocks.allocate(seq)
             if not has_slots:  # the pool has run out: preempt seq or a later sequence
-                self.make_room(self.running[len(work) :])
+                self.make_room(self.running[scheduled:])
                 continue
             count = self.chunk(seq, budget)
             self.blocks.publish(seq, seq.num_computed, seq.num_computed + count)
@@ -377,12 +378,15 @@ class Scheduler:
         seq.status = Status.FINISHED
 
     def measure(self) -> None:
-        """For the `Fragmented Memory` line: count the empty slots at each table's end."""
+        """For the `Fragmented Memory` line: count the empty slots at each table's end.
+
+        A long prompt gets all its blocks at once. Slots that await their chunk are not waste.
+        """
         block_size = self.blocks.block_size
         held = (self.blocks.num_blocks - len(self.blocks.free)) * block_size
         empty_slots = {}  # by last block, so that a shared block counts once
         for seq in self.running:
-            slots = len(seq.block_table) * block_size
+            slots = len(seq.block_table) * block_size  # a new token may not have one yet
             empty_slots[seq.block_table[-1]] = max(slots - len(seq.tokens), 0)
         saved = spared(self.running, block_size, held)  # slots saved by sharing (part 3)
         self.stats.record(len(self.running), held, sum(empty_slots.values()), saved)
@@ -568,5 +572,6 @@ def generate(run: Run) -> Iterator[Work]:
 
 
 if __name__ == "__main__":
-    # cli.main parses the flags, builds a Run, steps through `generate`, and prints.
+    # paged_llama/cli/scripts.py parses the flags, builds a Run, steps through
+    # `generate`, and prints the results.
     cli.main("paged", generate)

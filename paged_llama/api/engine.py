@@ -68,7 +68,7 @@ class Engine:
         self._aborted: set[Request] = set()  # to be dropped once the current step has ended
 
     def __setattr__(self, name: str, value: object) -> None:
-        schedulers.refuse_assignment(name)
+        schedulers.check_assignment(name)
         super().__setattr__(name, value)
 
     @property

@@ -93,7 +93,7 @@ class LLM:
         self._calls: set[Call] = set()  # the calls in progress, including paused streams
 
     def __setattr__(self, name: str, value: object) -> None:
-        schedulers.refuse_assignment(name)
+        schedulers.check_assignment(name)
         super().__setattr__(name, value)
 
     @property

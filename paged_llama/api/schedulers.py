@@ -1,6 +1,7 @@
 """Load and build the class given as `LLM(scheduler_cls=...)`, with a message for each mistake.
 
-rules.py checks the scheduler's behaviour once it runs.
+rules.py checks the scheduler's behaviour once it runs. cli/schedulers.py loads the class for the
+command line's --scheduler.
 """
 
 import pkgutil
@@ -36,13 +37,13 @@ def build(
         arguments = "a BlockManager, max_batch_tokens and max_running"
         message = f"{name} cannot be built from {arguments}: {first_line(error)}"
         raise BadInput(message, field="scheduler_cls") from error
-    if not hasattr(scheduler, "waiting"):
+    if not hasattr(scheduler, "waiting"):  # which Scheduler.__init__ sets
         call = "super().__init__(blocks, max_batch_tokens, max_running)"
         raise BadInput(f"{name}.__init__ must call {call}", field="scheduler_cls")
     return scheduler
 
 
-def refuse_assignment(name: str) -> None:
+def check_assignment(name: str) -> None:
     """Refuse `llm.scheduler = ...` and the like. `LLM` and `Engine` call this from `__setattr__`.
 
     Such an assignment would either have no effect or lose the requests that are already queued.

@@ -29,7 +29,8 @@ class ApiError(Exception):
 
 
 def model_not_found(asked: str, served: str) -> ApiError:
-    message = f"the model {asked[:200]!r} is not served here, only {served!r}"
+    asked = asked[:200]  # do not echo a huge name
+    message = f"the model {asked!r} is not served here, only {served!r}"
     return ApiError(404, message, param="model", code="model_not_found")
 
 

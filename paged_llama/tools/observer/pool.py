@@ -25,10 +25,13 @@ class PoolListener(Protocol):
 
 
 class ObservedPool(paged.BlockManager):
-    """Each method calls the method that it overrides, and then tells the listener."""
+    """Each method calls the method that it overrides, and then tells the listener.
+
+    Whatever happens inside `allocate` is reported once, by `on_allocate`, apart from evictions.
+    """
 
     listener: PoolListener  # the Observer sets it before the first step
-    high_water_mark = 0  # one more than the highest block number that has ever been taken
+    high_water_mark = 0  # no block from this number on was ever taken, so none needs drawing
     _allocating = False  # whether a call of `allocate` is in progress
 
     def allocate(self, seq: paged.Sequence) -> bool:
@@ -47,11 +50,11 @@ class ObservedPool(paged.BlockManager):
 
     def share(self, seq: paged.Sequence, blocks: list[int]) -> None:
         super().share(seq, blocks)
-        if not self._allocating:  # `allocate` also shares blocks, for hits in the prefix cache
+        if not self._allocating:  # outside `allocate`, only a fork shares blocks
             self.listener.on_fork(seq)
 
     def take(self) -> int:
-        num_cached = len(self.hash_of)
+        num_cached = len(self.hash_of)  # it has an entry for each block in the prefix cache
         block = super().take()
         if len(self.hash_of) < num_cached:  # the block has left the prefix cache
             self.listener.on_evict(block)
@@ -68,8 +71,8 @@ def start_observed(
     """`paged.start`, with an ObservedPool."""
     pool = pool_cls(run.num_blocks, run.block_size, run.options.prefix_cache, cache.copy)
 
-    # In a student's older copy of the script, `start` has no `pool_cls` parameter. So we let
-    # `start` make its own pool, and give the scheduler ours instead.
+    # Inside a lab folder, `paged` is the student's copy of the script, and in the first labs its
+    # `start` has no `pool_cls`. So let `start` make its own pool, and give the scheduler ours.
     def make_scheduler(_unused_pool: paged.BlockPool, *limits: int) -> paged.Scheduler:
         return scheduler_cls(pool, *limits)
 
