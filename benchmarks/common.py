@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from paged_llama import cli, paged
-from paged_llama.cli import driver, values
+from paged_llama.cli import driver, signals, values
 from paged_llama.model.checkpoint import parameters
 from paged_llama.options import DATA, SMALL_MODEL, Options
 from paged_llama.prompts.traces import read_lengths
@@ -42,12 +42,20 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def guard() -> Iterator[None]:
+    """An error becomes one line, and Ctrl-C still removes temporary files and ends children."""
+    with cli.guard():
+        signals.raise_keyboard_interrupts()
+        yield
+
+
 def run_parts(parser: argparse.ArgumentParser, *parts: Part) -> None:
     """Run a benchmark's parts in turn, or the one that --only names."""
     parser.add_argument("--only", choices=[part.__name__ for part in parts])
     args = parser.parse_args()
     print(machine())
-    with cli.guard():
+    with guard():
         for part in parts:
             if args.only in (None, part.__name__):
                 print(f"\n{part.__doc__}\n", flush=True)

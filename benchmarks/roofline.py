@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks import common
-from paged_llama import cli, kernels, paged
+from paged_llama import kernels, paged
 from paged_llama.cli import driver, values
 from paged_llama.model.checkpoint import parameters
 from paged_llama.request import Request
@@ -121,7 +121,7 @@ def compare(args: Namespace) -> None:
 def main() -> None:
     parser = common.make_parser(__doc__)
     parser.add_argument("--requests", type=values.whole(), default=32, help="in the largest batch")
-    with cli.guard():
+    with common.guard():
         compare(parser.parse_args())
 
 

@@ -16,7 +16,7 @@ import torch
 from benchmarks import common
 from benchmarks.common import ROOT, Answers
 from benchmarks.contenders import OURS, PEERS, Ours, Round, Worker
-from paged_llama import cli, kernels, paged
+from paged_llama import kernels, paged
 from paged_llama.base.errors import BadInput
 from paged_llama.base.terminal import note, tell
 from paged_llama.base.units import counted
@@ -259,7 +259,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    with cli.guard(), tempfile.TemporaryDirectory() as scratch:
+    with common.guard(), tempfile.TemporaryDirectory() as scratch:
         check_output("--plot", args.plot, inputs=[args.prompts])
         if args.baseline and not (args.baseline / "paged_llama").is_dir():
             raise BadInput(f"--baseline {args.baseline} is not a checkout of this project")

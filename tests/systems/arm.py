@@ -75,6 +75,15 @@ def test_the_kernels(arm):
     assert re.match(r"\d+ passed", summary) and "skipped" not in summary
 
 
+@pytest.mark.parametrize("processor", ["generic", "neoverse-n1"])
+def test_8_bit_weights_without_and_with_sdot(arm, processor):
+    """qemu shows the host's /proc/cpuinfo, so Numba has to be told which processor this is."""
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": ""}
+    arm = Python(arm.words, arm.clone, arm.environment | target)
+    chosen = "tests/kernels/test_int8_matmul.py", "-k", "exactly or nan or any_shape"
+    assert re.match(r"\d+ passed", arm("-m", "pytest", "-q", *chosen).out.splitlines()[-1])
+
+
 @pytest.mark.parametrize("script", ["naive", "paged"])
 def test_a_tiny_model_gives_the_tokens_of_x86(arm, tiny, tmp_path, script):
     prompts = [{"prompt_token_ids": tokens(count)} for count in (45, 20)]

@@ -1,11 +1,13 @@
 """One job of the CPU attention: a few queries of one sequence, against all its keys and values.
 
 `run_job`, at the end, has the three steps: scores, softmax, and the weighted sum of the values.
-The first and the last walk the block table, and multiply up to SPAN slots at a time.
+The first and the last walk the block table, and multiply up to SPAN slots at a time. All of it is
+compiled by Numba (see jit.py). Shapes: G key/value heads, of size D.
 
-- Keys are stored with the slot as their last axis (see BACKENDS). One vector then holds the
-  scores of many tokens, and no sum has to run across a vector.
-- While one block is used the next is fetched. The processor cannot guess it; the table knows.
+- Keys are stored with the slot as their last axis (see kernels/backends.py). One vector then
+  holds the scores of many tokens, and no sum has to run across a vector.
+- While one block is used, the next is prefetched. The processor cannot predict where that lies,
+  so we look it up in the block table and tell it.
 """
 
 from typing import NamedTuple
@@ -15,7 +17,7 @@ import numpy as np
 from paged_llama.kernels.cpu.intrinsics import (
     Matrix,
     Pointer,
-    at,
+    address_of,
     exp,
     maximum,
     prefetch,
@@ -30,8 +32,10 @@ SPAN = 16  # most slots read in one go; a larger block is read in several
 
 
 class Job(NamedTuple):
-    """Several tokens for one key head, or one token for several. Its matrices have a row for each
-    query head of each token."""
+    """Either several tokens with one key head, or one token with several key heads.
+
+    A job's matrices have one row for each query head of each of its tokens.
+    """
 
     table: Pointer  # the sequence's block table
     first_token: int  # a row of q
@@ -85,7 +89,7 @@ def _multiply(
             out = _from(c, row, column)
             right = _from(b, 0, column)
             width = 2 * LANES if columns - column >= 2 * LANES else LANES
-            if b.stride == columns:  # b is in one piece, and memory is fastest in its own order
+            if b.stride == columns:  # b is contiguous, so prefetch it in the order of addresses
                 ahead = Matrix(shift(next_b, column * depth), width)
             else:
                 ahead = Matrix(shift(next_b, column), b.stride)
@@ -104,7 +108,7 @@ def _locate(pool: Array, job: Job, head: int, position: int) -> Pointer:
     """Translate a position through the block table, for one of the job's key heads."""
     block_size = pool.shape[1]
     block = job.table[position // block_size]
-    slot: Pointer = at(pool, (block, position % block_size, job.first_head + head, 0))
+    slot: Pointer = address_of(pool, (block, position % block_size, job.first_head + head, 0))
     return slot
 
 
@@ -117,9 +121,9 @@ def _span(pool: Array, position: int) -> int:
 
 @helper
 def _transpose_keys(target: Array, keys: Matrix, next_keys: Pointer, slots: int) -> None:
-    """The naive slab keeps each token's key in one piece. Lay some out as a pool has them."""
+    """The naive script's slab stores keys as (slots, D). Copy a few as (D, slots), like a pool."""
     for slot in range(slots):
-        for d in range(0, len(target), 16):
+        for d in range(0, len(target), 16):  # 16 float32s are a cache line
             prefetch(shift(next_keys, slot * keys.stride + d))
         for d in range(len(target)):
             target[d, slot] = keys.start[slot * keys.stride + d]
@@ -127,7 +131,7 @@ def _transpose_keys(target: Array, keys: Matrix, next_keys: Pointer, slots: int)
 
 @helper
 def _score(scores: Array, q: Array, pools: Pools, job: Job, spare: Array) -> None:
-    """scores = q @ keys.T. Past the job's length there may be junk, in columns of its own."""
+    """scores = q @ keys.T. Columns past the job's length get garbage, which is never used."""
     rows = len(q) // job.heads
     dim = q.shape[1]
     slot_stride = pools.keys.strides[1] // pools.keys.itemsize
@@ -145,18 +149,21 @@ def _score(scores: Array, q: Array, pools: Pools, job: Job, spare: Array) -> Non
             if slot_stride != 1:
                 slots = min(span, job.length - position)
                 _transpose_keys(spare, Matrix(keys.start, slot_stride), ahead, slots)
-                keys = Matrix(at(spare, (0, 0)), spare.shape[1])
+                keys = Matrix(address_of(spare, (0, 0)), spare.shape[1])
                 ahead = keys.start
-            target = Matrix(at(scores, (head * rows, position)), scores.shape[1])
-            queries = Matrix(at(q, (head * rows, 0)), dim)
+            target = Matrix(address_of(scores, (head * rows, position)), scores.shape[1])
+            queries = Matrix(address_of(q, (head * rows, 0)), dim)
             _multiply(target, queries, keys, ahead, (rows, dim, span), False)
         position += span
 
 
 @helper
 def _softmax(scores: Pointer, visible: int, length: int) -> np.float32:
-    """Turn the first `visible` scores into weights and the rest into 0. Returns their sum."""
-    padded = (visible + SPAN - 1) // SPAN * SPAN  # whole vectors spare each loop a slow tail
+    """Softmax over the first `visible` scores, in place, and 0 for the rest up to `length`.
+
+    It leaves out the division, and returns the sum to divide by.
+    """
+    padded = (visible + SPAN - 1) // SPAN * SPAN  # so that each loop runs on whole vectors
     for i in range(visible, padded):
         scores[i] = np.float32(-1e30)
     top = scores[0]
@@ -182,8 +189,8 @@ def _sum_values(out: Array, weights: Array, pool: Array, job: Job) -> None:
         span = min(_span(pool, position), job.length - position)
         later = position + SPAN if position + SPAN < job.length else position
         for head in range(job.heads):
-            target = Matrix(at(out, (head * rows, 0)), dim)
-            left = Matrix(at(weights, (head * rows, position)), weights.shape[1])
+            target = Matrix(address_of(out, (head * rows, 0)), dim)
+            left = Matrix(address_of(weights, (head * rows, position)), weights.shape[1])
             values = Matrix(_locate(pool, job, head, position), slot_stride)
             ahead = _locate(pool, job, head, later)
             _multiply(target, left, values, ahead, (rows, span, dim), position > 0)
@@ -200,7 +207,7 @@ def _rescale(scores: Array, scales: Array, job: Job) -> None:
         for head in range(job.heads):
             scale = _locate(scales, job, head, position)
             for row in range(head * rows, (head + 1) * rows):
-                target = at(scores, (row, position))
+                target = address_of(scores, (row, position))
                 for slot in range(span):
                     target[slot] *= scale[slot]
         position += span
@@ -211,7 +218,7 @@ def _head_of_row(heads: Array, job: Job, group: int, row: int) -> Pointer:
     """Where a row of the job lies in q, or in the output. `group` query heads share a key head."""
     width = job.heads * group
     token = job.first_token + row // width
-    head: Pointer = at(heads, (token, job.first_head * group + row % width, 0))
+    head: Pointer = address_of(heads, (token, job.first_head * group + row % width, 0))
     return head
 
 
@@ -219,6 +226,7 @@ def _head_of_row(heads: Array, job: Job, group: int, row: int) -> Pointer:
 def run_job(
     out: Array, q: Array, pools: Pools, scales: Array | None, job: Job, scratch: Scratch
 ) -> None:
+    """Write the job's rows of `out`. `scales` is for 8-bit pools: the keys', then the values'."""
     _, _, kv_heads, dim = pools.keys.shape
     group = q.shape[1] // kv_heads
     count = job.tokens * job.heads * group
@@ -236,7 +244,9 @@ def run_job(
 
     for row in range(count):
         later_tokens = job.tokens - 1 - row // (job.heads * group)  # which this one must not see
-        scratch.totals[row] = _softmax(at(scores, (row, 0)), job.length - later_tokens, job.length)
+        scratch.totals[row] = _softmax(
+            address_of(scores, (row, 0)), job.length - later_tokens, job.length
+        )
 
     if scales is not None:
         _rescale(scores, scales[1], job)

@@ -20,6 +20,9 @@ spreads it evenly over the group. It is a rotation, so the dot product of two mi
 that of the groups themselves.
 
 A row of x is rounded by itself, so its result does not depend on what else is in the batch.
+
+Start at Int8Linear, at the end.
+Numba compiles the functions marked @kernel and @helper to machine code (see jit.py).
 """
 
 import math
@@ -41,12 +44,12 @@ from paged_llama.kernels.cpu.int8_tile import (
     int8_tile,
     quantize_group,
 )
-from paged_llama.kernels.cpu.intrinsics import Matrix, at
+from paged_llama.kernels.cpu.intrinsics import Matrix, address_of
 from paged_llama.kernels.cpu.jit import Array, helper, kernel
 from paged_llama.kernels.cpu.panels import BAND, PANEL
 
 PANELS_AT_ONCE = 16  # while loading, so that no large matrix is ever held in float32
-FEW_ROWS = 8  # fewer are rounded sooner by one thread than by several
+FEW_ROWS = 8  # for fewer rows than this, starting the threads costs more than it saves
 
 
 def _hadamard_matrix() -> Tensor:
@@ -60,13 +63,15 @@ def _hadamard_matrix() -> Tensor:
 HADAMARD = _hadamard_matrix()
 
 
-@team.on_threads
+@team.on_threads  # so a caller gives the number of threads in place of `thread`
 @helper
 def _quantize_rows(thread: int, target: Array, source: Array, threads: int) -> None:
     rows, groups, _ = target.shape
     for row in range(rows * thread // threads, rows * (thread + 1) // threads):
         for group in range(groups):
-            quantize_group(at(target, (row, group, 0)), at(source, (row, group * GROUP)))
+            quantize_group(
+                address_of(target, (row, group, 0)), address_of(source, (row, group * GROUP))
+            )
 
 
 @kernel
@@ -76,7 +81,7 @@ def _quantize(matrix: Array, threads: int) -> Array:
     words = np.empty((rows, inputs // GROUP, X_GROUP), np.int32)
     if rows < FEW_ROWS:
         threads = 1
-    _quantize_rows(threads, (words, matrix, threads))
+    _quantize_rows(threads, words, matrix, threads)
     return words
 
 
@@ -84,17 +89,17 @@ def _quantize(matrix: Array, threads: int) -> Array:
 def _multiply_panel(out: Array, x: Array, weights: Array, panel: int) -> None:
     """Compute one panel's columns of `out`, a tile at a time."""
     groups = x.shape[1]
-    b = Matrix(at(weights, (panel, 0, 0, 0)), PANEL)
+    b = Matrix(address_of(weights, (panel, 0, 0, 0)), PANEL)
     row = 0
     while row < len(x):
-        c = Matrix(at(out, (row, panel * PANEL)), out.shape[1])
-        a = Matrix(at(x, (row, 0, 0)), groups * X_GROUP)
+        c = Matrix(address_of(out, (row, panel * PANEL)), out.shape[1])
+        a = Matrix(address_of(x, (row, 0, 0)), groups * X_GROUP)
         height = panels.tile_height(len(x) - row, ROWS)
         int8_tile(c, a, b, height, groups)
         row += height
 
 
-@team.on_threads
+@team.on_threads  # so a caller gives the number of threads in place of `thread`
 @helper
 def _multiply(thread: int, out: Array, x: Array, weights: Array, counters: Array) -> None:
     """One thread's part of the work: for each band of rows, panels until none is left."""
@@ -109,11 +114,11 @@ def _multiply(thread: int, out: Array, x: Array, weights: Array, counters: Array
 @kernel
 def _matmul(out: Array, x: Array, weights: Array, threads: int) -> None:
     counters = np.zeros(panels.counters_shape(len(x), threads), np.int64)
-    _multiply(threads, (out, _quantize(x, threads), weights, counters))
+    _multiply(threads, out, _quantize(x, threads), weights, counters)
 
 
 def _in_whole_groups(matrix: Tensor) -> Array:
-    """As float32 in one piece, with zeros to fill up the last group."""
+    """As contiguous float32, with zeros to fill up the last group."""
     if matrix.dtype is not torch.float32:
         matrix = matrix.float()
     missing = -matrix.shape[1] % GROUP

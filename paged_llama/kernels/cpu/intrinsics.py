@@ -1,4 +1,8 @@
-"""Pointers and single instructions, for compiled code. Nothing here checks an index."""
+"""Pointers and single instructions, for code that Numba compiles. Nothing here checks an index.
+
+Numba turns Python into LLVM's instructions. An *intrinsic* is a function that writes those itself,
+through `builder`, at compile time. jit.py explains the decorators.
+"""
 
 import math
 from collections.abc import Iterator
@@ -34,7 +38,11 @@ class Matrix(NamedTuple):
     stride: int  # elements from one row to the next
 
 
-def _at(_: object, array: types.Array, index: types.BaseTuple) -> object:
+# These two return a type that depends on their arguments, so they use Numba's own protocol: given
+# the arguments' types, return a signature and a function that emits the instructions.
+
+
+def _address_of(_: object, array: types.Array, index: types.BaseTuple) -> object:
     def generate(
         context: BaseContext, builder: ir.IRBuilder, _: object, values: list[ir.Value]
     ) -> ir.Value:
@@ -55,12 +63,14 @@ def _shift(_: object, pointer: types.CPointer, count: types.Integer) -> object:
     return pointer(pointer, types.intp), generate
 
 
-at: Compiled = intrinsic(_at)  # at(array, (i, j)) is a pointer to array[i, j]
-shift: Compiled = intrinsic(_shift)  # shift(pointer, n) is the pointer n elements further on
+# address_of(array, (i, j)) is a pointer to array[i, j].
+address_of: Compiled = intrinsic(_address_of)
+# shift(pointer, n) is the pointer n elements further on.
+shift: Compiled = intrinsic(_shift)
 
 
 @instructions(returns=types.int64)
-def take_ticket(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
+def atomic_increment(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     """counter[0] += 1, safely between threads. Returns the number from before."""
     return builder.atomic_rmw("add", counter, INT64(1), "monotonic")
 

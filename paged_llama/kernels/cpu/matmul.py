@@ -9,6 +9,9 @@ arrive from memory, and a BLAS library rearranges them anew on every call. So he
   halves the traffic. Other weights are kept as float32; nothing is ever rounded.
 - In bfloat16, the weights and x are rounded to it, and the products are summed in float32. That
   is faster where the processor has instructions for bfloat16. Elsewhere both are widened again.
+
+Start at PackedLinear, at the end.
+Numba compiles the functions marked @kernel and @helper to machine code (see jit.py).
 """
 
 import numpy as np
@@ -17,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paged_llama.kernels.cpu import amx_tile, panels, team, tile
-from paged_llama.kernels.cpu.intrinsics import Matrix, at, shift
+from paged_llama.kernels.cpu.intrinsics import Matrix, address_of, shift
 from paged_llama.kernels.cpu.jit import Array, helper, kernel
 from paged_llama.kernels.cpu.panels import AHEAD, BAND, PANEL
 from paged_llama.kernels.cpu.processor import AMX, AVX512_BFLOAT16, LANES
@@ -32,12 +35,12 @@ _HALVES_IN_ONE_WORD = (0, 3, 2, 1, 4)  # one load then brings the bfloat16s for 
 def _multiply_panel(out: Array, x: Array, weights: Array, panel: int, on_amx: bool) -> None:
     """Compute one panel's columns of `out`, a tile at a time."""
     _, depth, width = weights.shape
-    b = Matrix(at(weights, (panel, 0, 0)), width)
+    b = Matrix(address_of(weights, (panel, 0, 0)), width)
     ahead = Matrix(shift(b.start, AHEAD), width)
     row = 0
     while row < len(x):
-        c = Matrix(at(out, (row, panel * PANEL)), out.shape[1])
-        a = Matrix(at(x, (row, 0)), depth)
+        c = Matrix(address_of(out, (row, panel * PANEL)), out.shape[1])
+        a = Matrix(address_of(x, (row, 0)), depth)
         if AMX and on_amx:
             height = min(amx_tile.ROWS, len(x) - row)
             amx_tile.amx_tile(c, a, b, ahead, height, depth)
@@ -47,7 +50,7 @@ def _multiply_panel(out: Array, x: Array, weights: Array, panel: int, on_amx: bo
         row += height
 
 
-@team.on_threads
+@team.on_threads  # so a caller gives the number of threads in place of `thread`
 @helper
 def _multiply(
     thread: int, out: Array, x: Array, weights: Array, counters: Array, on_amx: bool
@@ -64,7 +67,7 @@ def _multiply(
 @kernel
 def _matmul(out: Array, x: Array, weights: Array, on_amx: bool, threads: int) -> None:
     counters = np.zeros(panels.counters_shape(len(x), threads), np.int64)
-    _multiply(threads, (out, x, weights, counters, on_amx))
+    _multiply(threads, out, x, weights, counters, on_amx)
 
 
 class PackedLinear:

@@ -4,14 +4,16 @@ A weight matrix is stored as panels. A panel holds all the weights for a few out
 in which a tile reads them. One job is one panel times one band of the rows of x.
 
 Each thread has a run of panels of its own, so that it reads memory in one stream. When it is
-through those, it takes over another's, as cores are seldom equally fast.
+done with those, it takes over some of another thread's, as cores are seldom equally fast.
+
+The functions marked @helper are compiled by Numba (see jit.py).
 """
 
 import torch
 from torch import Tensor
 
 from paged_llama.kernels.cpu.huge_pages import Arena
-from paged_llama.kernels.cpu.intrinsics import at, take_ticket
+from paged_llama.kernels.cpu.intrinsics import address_of, atomic_increment
 from paged_llama.kernels.cpu.jit import Array, helper
 from paged_llama.kernels.cpu.processor import LANES
 
@@ -41,15 +43,21 @@ def take_panel(counters: Array, band: int, thread: int, panels: int) -> int:
     threads = counters.shape[1]
     for turn in range(min(1 + HELPED, threads)):
         owner = (thread + turn) % threads
-        panel: int = panels * owner // threads + take_ticket(at(counters, (band, owner, 0)))
-        if panel < panels * (owner + 1) // threads:
+        first = panels * owner // threads
+        end = panels * (owner + 1) // threads
+        panel: int = first + atomic_increment(address_of(counters, (band, owner, 0)))
+        if panel < end:
             return panel
     return panels
 
 
 @helper
 def tile_height(rows_left: int, most: int) -> int:
-    """A tile of under 4 rows takes as long as one of 4, so this leaves 4 for the last tile."""
+    """How many rows the next tile should take.
+
+    With under 4 rows a tile waits for its own sums, and takes as long as with 4. So 9 rows are
+    better cut into 5 + 4 than into 8 + 1.
+    """
     if rows_left <= most:
         return rows_left
     return min(most, max(4, rows_left - 4))

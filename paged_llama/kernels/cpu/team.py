@@ -52,13 +52,14 @@ llvmlite.binding.add_symbol(_START_TEAM, _address)
 def on_threads(work: Dispatcher) -> Compiled:
     """A decorator for a @helper `work(thread, *arguments)`, which must not raise.
 
-    Compiled code then calls it as `work(threads, arguments)`, with a tuple. That means:
+    Compiled code calls the result with the number of threads first: `work(threads, *arguments)`.
+    That means:
 
         for thread in range(threads):    # all at once
             work(thread, *arguments)
     """
 
-    def declare(_: object, threads: types.Integer, arguments: types.BaseTuple) -> object:
+    def declare(_: object, threads: types.Integer, *arguments: types.Type) -> object:
         work_types = (types.int64, *(types.unliteral(kind) for kind in arguments))
         work.compile(work_types)
 
@@ -73,7 +74,7 @@ def on_threads(work: Dispatcher) -> Compiled:
             pointers = [builder.bitcast(each, cgutils.voidptr_t) for each in (member, shared)]
             call(builder, _START_TEAM, VOID, *pointers, builder.trunc(threads, INT32), INT32(0))
 
-        return types.void(types.int64, arguments), generate
+        return types.void(types.int64, types.StarArgTuple.from_types(arguments)), generate
 
     return cast(Compiled, intrinsic(declare))
 
