@@ -135,13 +135,11 @@ def _run_jobs(
     own_scratch = Scratch(
         scratch.scores[thread], scratch.rows[thread], scratch.totals[thread], scratch.keys[thread]
     )
-    index = atomic_increment(address_of(next_job, (0,)))
+    index: int = atomic_increment(address_of(next_job, (0,)))
     while index < len(jobs):
         row = jobs[index]
-        table = address_of(tables, (row["seq"], 0))
-        job = Job(
-            table, row["first_token"], row["tokens"], row["first_head"], row["heads"], row["length"]
-        )
+        table = address_of(tables, (row.seq, 0))
+        job = Job(table, row.first_token, row.tokens, row.first_head, row.heads, row.length)
         run_job(out, q, pools, scales, job, own_scratch)
         index = atomic_increment(address_of(next_job, (0,)))
 
