@@ -1,9 +1,15 @@
 import json
+import signal
 import zipfile
 
 import pytest
 import torch
 from support import command, process, save_tiny_llama
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and the tests that send it would hang.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
