@@ -64,8 +64,11 @@ _ATTEND = torch.ops.paged_llama.attend.default
 
 
 def _guards_to_keep(guards: list["GuardFilterEntry"]) -> list[bool]:
-    """Before each step, guards check that the compiled code still applies. Two kinds need not:
-    the model never changes, and the number of threads changes no code."""
+    """Choose among the guards: torch's checks, before each call, that its code still applies.
+
+    Those on the model are dropped, as it never changes. So are those on global state, as the
+    number of threads does not affect the code.
+    """
     return ["model" not in guard.name and guard.guard_type != "GLOBAL_STATE" for guard in guards]
 
 
@@ -73,8 +76,8 @@ def _compile(forward: Forward) -> Forward:
     options: dict[str, object] = {"size_asserts": False, "cpp.dynamic_threads": True}
     if torch.__version__ >= "2.13":  # it compares as a version
         options |= {"guard_filter_fn": _guards_to_keep, "alignment_asserts": False}
-    # torch keeps its work with the function's code. With no guards on the model, a second model
-    # would be given the first one's graph, so each compiles a copy of the code.
+    # torch caches compiled graphs by the function's code object. With no guards on the model, a
+    # second model would get the first model's graph, so each compiles its own copy of the code.
     copy = FunctionType(
         forward.__code__.replace(), forward.__globals__, closure=forward.__closure__
     )

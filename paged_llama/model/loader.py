@@ -1,4 +1,4 @@
-"""Loading the weights when they are first needed, and doing the slow first calls off the clock."""
+"""Loads the weights when they are first needed, and makes the slow first calls before timing."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,7 @@
-"""A model's weights, ready for use. The arithmetic on them is `forward`, in the two scripts."""
+"""A model's weights, ready for use. The arithmetic on them is `forward`, in the two scripts.
+
+Shapes: H query heads, G key/value heads, D head size.
+"""
 
 import math
 from collections.abc import Callable
@@ -95,7 +98,7 @@ class Converter:
     quantization: str | None
 
     def matrix(self, *parts: Tensor, wide: bool = True) -> Linear:
-        """The parts, stacked. Without `wide`, its results are rounded to the dtype."""
+        """The parts, stacked. With `wide`, the CPU matmul returns float32 and not `dtype`."""
         weight = parts[0] if len(parts) == 1 else torch.cat(parts)
         return kernels.make_linear(weight, self.device, self.dtype, wide, self.quantization)
 
@@ -140,8 +143,8 @@ def build_model(
 ) -> Model:
     """Load all the weights. `reader()` maps the checkpoint's files, and gives a function to read.
 
-    What has been read stays in memory for as long as that function lives. So each layer gets one
-    of its own, and only one layer at a time is in memory twice.
+    The mapped pages stay in memory for as long as that function lives. So each layer calls
+    `reader()` anew, and only one layer at a time is in memory both as read and as converted.
     """
     convert = Converter(config, device, dtype, quantization)
 

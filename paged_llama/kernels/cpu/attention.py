@@ -54,7 +54,7 @@ def _length(batch: Batch, seq: int) -> int:
 
 @helper
 def _stays_inside(batch: Batch, q: Array, pool: Array) -> bool:
-    """Compiled code checks no index, so make sure that the batch leads to no address outside."""
+    """Whether every index that the batch leads to is in bounds. Compiled code checks none."""
     num_blocks, block_size, _, _ = pool.shape
     sequences, most_blocks = batch.tables.shape
     if not sequences + 1 == len(batch.cu_seqlens_q) == len(batch.cu_seqlens_k):
@@ -155,7 +155,7 @@ def _attend(
     cu_seqlens_k: Array,
     threads: int,
 ) -> None:
-    """Runs only as `compiled` gives it."""
+    """The kernel's entry point. Call it through `compiled`, never as plain Python."""
     batch = Batch(tables, cu_seqlens_q, cu_seqlens_k)
     if not _stays_inside(batch, q, k_pool):
         raise ValueError("a block table is too short for its length, or points outside the pool")

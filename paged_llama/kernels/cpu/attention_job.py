@@ -2,7 +2,8 @@
 
 `run_job`, at the end, has the three steps: scores, softmax, and the weighted sum of the values.
 The first and the last walk the block table, and multiply up to SPAN slots at a time. All of it is
-compiled by Numba (see jit.py). Shapes: G key/value heads, of size D.
+compiled by Numba (see jit.py). Shapes: G key/value heads, of size D. A slot is one token's place
+in a block, and a Matrix is a pointer with a row stride (see intrinsics.py).
 
 - Keys are stored with the slot as their last axis (see kernels/backends.py). One vector then
   holds the scores of many tokens, and no sum has to run across a vector.
@@ -60,7 +61,7 @@ class Scratch(NamedTuple):
 
 
 @helper
-def _from(matrix: Matrix, row: int, column: int) -> Matrix:
+def _submatrix(matrix: Matrix, row: int, column: int) -> Matrix:
     """matrix[row:, column:]"""
     return Matrix(shift(matrix.start, row * matrix.stride + column), matrix.stride)
 
@@ -79,15 +80,15 @@ def _multiply_column(c: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, add
 def _multiply(
     c: Matrix, a: Matrix, b: Matrix, next_b: Pointer, shape: tuple[int, int, int], add: bool
 ) -> None:
-    """c = a @ b, or c += a @ b, of any shape. `next_b` is fetched for a later call."""
+    """c = a @ b, or c += a @ b, of any shape. `next_b`, the next call's b, is prefetched."""
     rows, depth, columns = shape
     for row in range(0, rows, ROWS):
         height = min(ROWS, rows - row)
-        left = _from(a, row, 0)
+        left = _submatrix(a, row, 0)
         column = 0
         while column < columns:
-            out = _from(c, row, column)
-            right = _from(b, 0, column)
+            out = _submatrix(c, row, column)
+            right = _submatrix(b, 0, column)
             width = 2 * LANES if columns - column >= 2 * LANES else LANES
             if b.stride == columns:  # b is contiguous, so prefetch it in the order of addresses
                 ahead = Matrix(shift(next_b, column * depth), width)
@@ -131,7 +132,10 @@ def _transpose_keys(target: Array, keys: Matrix, next_keys: Pointer, slots: int)
 
 @helper
 def _score(scores: Array, q: Array, pools: Pools, job: Job, spare: Array) -> None:
-    """scores = q @ keys.T. Columns past the job's length get garbage, which is never used."""
+    """scores = q @ keys.T. Columns past the job's length get garbage, which is never used.
+
+    `spare` is working memory for keys that have to be transposed first.
+    """
     rows = len(q) // job.heads
     dim = q.shape[1]
     slot_stride = pools.keys.strides[1] // pools.keys.itemsize
@@ -199,7 +203,10 @@ def _sum_values(out: Array, weights: Array, pool: Array, job: Job) -> None:
 
 @helper
 def _rescale(scores: Array, scales: Array, job: Job) -> None:
-    """For 8-bit pages. Scaling a token's score is cheaper than scaling its key or its value."""
+    """Multiply each token's column of `scores` by that token's scale, for an int8 pool.
+
+    This is cheaper than scaling the token's key or value.
+    """
     rows = len(scores) // job.heads
     position = 0
     while position < job.length:

@@ -1,7 +1,7 @@
 """--quantization int8: a weight matrix in 8 bits, and its matmul on a CPU.
 
 One request spends most of a step waiting for the weights, so half the bytes take half the wait.
-And what the weights give up is left for the KV cache.
+The memory saved goes to the KV cache.
 
 The inputs are cut into groups of 64. Each group of a row of the weights is rounded to integers
 from -127 to 127, with one float32 scale. At every call x is rounded in the same way, because
@@ -21,7 +21,7 @@ that of the groups themselves.
 
 A row of x is rounded by itself, so its result does not depend on what else is in the batch.
 
-Start at Int8Linear, at the end.
+Start at Int8Linear, at the end. panels.py defines panels and bands, and int8_tile.py the layout.
 Numba compiles the functions marked @kernel and @helper to machine code (see jit.py).
 """
 
@@ -66,6 +66,7 @@ HADAMARD = _hadamard_matrix()
 @team.on_threads  # so a caller gives the number of threads in place of `thread`
 @helper
 def _quantize_rows(thread: int, target: Array, source: Array, threads: int) -> None:
+    """Quantize this thread's share of the rows of `source` into `target`."""
     rows, groups, _ = target.shape
     for row in range(rows * thread // threads, rows * (thread + 1) // threads):
         for group in range(groups):
@@ -134,7 +135,10 @@ def matrix_bytes(outputs: int, inputs: int) -> int:
 
 
 class Int8Linear:
-    """x -> about x @ weight.T. It is used as PackedLinear is."""
+    """x -> approximately x @ weight.T, for a weight of shape (outputs, inputs).
+
+    The result is in `dtype` or, with `wide`, in float32.
+    """
 
     def __init__(
         self, weight: Tensor, dtype: torch.dtype = torch.float32, wide: bool = False

@@ -1,12 +1,14 @@
-"""The innermost loops of int8_matmul.py, which explains the numbers that they work on.
+"""The innermost loops of int8_matmul.py, which explains the quantization.
 
-Both x and the weights are arrays of 32-bit words, and a word holds the bytes of four successive
-inputs. One group of inputs is stored as:
+Both x and the weights are arrays of 32-bit *words*, and a word holds the int8s of four successive
+inputs. A *panel* is the weights for PANEL outputs (see panels.py), and a *tile* is the product of
+a few rows of x with one panel. One group of inputs, which share a scale, is stored as:
 
-    a row of x   | WORDS words | scale | start |       `start` is where an integer sum begins
+    a row of x   | WORDS words | scale | start |     `start` is the integer sum's initial value
     a panel      WORDS rows of PANEL words, a column for each output, then a row of scales
 
-As in tile.py, the Python loops run at compile time, and each pass emits a few instructions.
+These functions run at compile time, and emit LLVM instructions through `builder` (intrinsics.py
+explains their names). A Python `for` is unrolled; only `cgutils.for_range` loops at run time.
 """
 
 from collections.abc import Callable
@@ -35,11 +37,11 @@ from paged_llama.kernels.cpu.panels import AHEAD, PANEL
 
 GROUP = 64  # inputs that share a scale
 WORDS = GROUP // 4
-SCALE = WORDS  # the place of a group's scale
-START = WORDS + 1
+SCALE = WORDS  # the index of the scale within a group
+START = WORDS + 1  # the index of `start`
 X_GROUP = WORDS + 2  # words that a group takes in a row of x
-PANEL_GROUP = WORDS + 1  # rows that it takes in a panel
-WORDS_IN_A_LINE = 16  # of the processor's cache
+PANEL_GROUP = WORDS + 1  # rows that a group takes in a panel
+WORDS_IN_A_LINE = 16  # words in a 64-byte cache line
 
 # ---- total + x . w over the four bytes in each lane. All four ways give the same integers. -----
 
@@ -49,21 +51,21 @@ def _as_bytes(builder: ir.IRBuilder, words: ir.Value) -> ir.Value:
 
 
 def _dot_vnni(builder: ir.IRBuilder, total: ir.Value, x: ir.Value, w: ir.Value) -> ir.Value:
-    """One instruction, which takes w as unsigned. So 128 has been added to every weight."""
+    """x86's VNNI does it in one instruction, but takes w as unsigned: see `weight_offset`."""
     bits = 32 * total.type.count
     return call(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", total.type, total, w, x)
 
 
 def _dot_avx2(builder: ir.IRBuilder, total: ir.Value, x: ir.Value, w: ir.Value) -> ir.Value:
-    """AVX2 wants one unsigned factor too, and would overflow past 127. So x takes w's sign."""
+    """AVX2 needs one unsigned factor, and an offset would overflow. So use |w| * (x * sign(w))."""
     x = _as_bytes(builder, x)
     w = _as_bytes(builder, w)
     halves = ir.VectorType(INT16, 16)
     signed_x = call(builder, "llvm.x86.avx2.psign.b", x.type, x, w)
     unsigned_w = call(builder, "llvm.x86.avx2.psign.b", w.type, w, w)
-    twos = call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves, unsigned_w, signed_x)
-    fours = call(builder, "llvm.x86.avx2.pmadd.wd", total.type, twos, halves(1))
-    return builder.add(total, fours)
+    pair_sums = call(builder, "llvm.x86.avx2.pmadd.ub.sw", halves, unsigned_w, signed_x)
+    quad_sums = call(builder, "llvm.x86.avx2.pmadd.wd", total.type, pair_sums, halves(1))
+    return builder.add(total, quad_sums)
 
 
 def _dot_arm(builder: ir.IRBuilder, total: ir.Value, x: ir.Value, w: ir.Value) -> ir.Value:
@@ -80,18 +82,20 @@ def _dot_portable(builder: ir.IRBuilder, total: ir.Value, x: ir.Value, w: ir.Val
 
     even = builder.mul(signed_bytes(x, 8), signed_bytes(w, 8))
     odd = builder.mul(signed_bytes(x, 0), signed_bytes(w, 0))
-    twos = builder.bitcast(builder.add(even, odd), total.type)
-    lower = builder.ashr(builder.shl(twos, total.type(16)), total.type(16))
-    upper = builder.ashr(twos, total.type(16))
+    pair_sums = builder.bitcast(builder.add(even, odd), total.type)
+    lower = builder.ashr(builder.shl(pair_sums, total.type(16)), total.type(16))
+    upper = builder.ashr(pair_sums, total.type(16))
     return builder.add(total, builder.add(lower, upper))
 
 
 @dataclass(frozen=True)
 class DotProduct:
+    """One processor's way to multiply bytes, and the tile shape that suits it."""
+
     emit: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]
     lanes: int  # words in one of its vectors
     rows: int  # of a tile: as many as the registers have room for
-    weight_offset: int = 0
+    weight_offset: int = 0  # added to every stored weight, to make it unsigned
 
 
 def _best_dot_product() -> DotProduct:
@@ -121,6 +125,7 @@ def int8_tile(
     builder: ir.IRBuilder, c: ir.Value, a: ir.Value, b: ir.Value, rows: ir.Value, groups: ir.Value
 ) -> None:
     """c = a @ b, for 1 <= rows <= ROWS of x in `a`, and a panel in `b`. Each is a Matrix."""
+    # Not a loop at run time: this emits a switch, with a case for each number of rows.
     for count in for_each_count(builder, rows, ROWS):
         totals = _variables(builder, [_FLOATS(None)] * count)
         with cgutils.for_range(builder, groups) as loop:
@@ -141,10 +146,12 @@ def _variables(builder: ir.IRBuilder, first_values: list[ir.Value]) -> Variables
 
 
 def _load_word(builder: ir.IRBuilder, x_group: ir.Value, place: ir.Value) -> ir.Value:
+    """A vector that has x_group[place] in every lane."""
     return broadcast(builder, builder.load(builder.gep(x_group, [place])), DOT.lanes)
 
 
 def _load_row(builder: ir.IRBuilder, w_group: ir.Value, row: ir.Value) -> list[ir.Value]:
+    """Load one row of a panel's group as vectors, and prefetch the weights AHEAD words later."""
     start = builder.gep(w_group, [builder.mul(row, INT64(PANEL))])
     for column in range(0, PANEL, WORDS_IN_A_LINE):
         emit_prefetch(builder, builder.gep(start, [INT64(AHEAD + column)]))
@@ -194,16 +201,20 @@ def quantize_group(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) ->
     integers = builder.fptosi(rounded, ir.VectorType(INT32, GROUP))
     store_vector(builder, target, builder.trunc(integers, ir.VectorType(INT8, GROUP)))
 
-    scale = builder.fmul(step, FLOAT(GROUP**-0.5))  # the mixing made the group this much too long
+    scale = builder.fmul(step, FLOAT(GROUP**-0.5))  # _hadamard scaled the group by sqrt(GROUP)
     builder.store(builder.bitcast(scale, INT32), builder.gep(target, [INT64(SCALE)]))
-    # An offset in the weights adds offset * sum(x) to a dot product, so that starts as much lower.
+    # The weights' offset adds offset * sum(x) to each dot product. `start` cancels that.
     total = call(builder, f"llvm.vector.reduce.add.v{GROUP}i32", INT32, integers)
     start = builder.mul(total, INT32(-DOT.weight_offset))
     builder.store(start, builder.gep(target, [INT64(START)]))
 
 
 def _hadamard(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    """For each bit of a lane's number, the lanes that differ in it turn (a, b) to (a+b, a-b)."""
+    """vector @ HADAMARD, by the fast Walsh-Hadamard transform.
+
+    For each bit of the lane index, two lanes that differ only in that bit go from (a, b) to
+    (a + b, a - b).
+    """
     bit = 1
     while bit < GROUP:
         partners = pick_lanes(builder, vector, [lane ^ bit for lane in range(GROUP)])
@@ -214,7 +225,10 @@ def _hadamard(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
 
 
 def _largest_magnitude(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
-    """Never quite 0, as it is divided by. Comparing the bits as integers lets a NaN through."""
+    """max(abs(vector)), but at least 1e-30, because the caller divides by it.
+
+    The bits are compared as integers, so that a NaN counts as largest and reaches the result.
+    """
     magnitudes = call(builder, f"llvm.fabs.v{GROUP}f32", vector.type, vector)
     bits = builder.bitcast(magnitudes, ir.VectorType(INT32, GROUP))
     largest = call(builder, f"llvm.vector.reduce.smax.v{GROUP}i32", INT32, bits)

@@ -1,7 +1,18 @@
 """Pointers and single instructions, for code that Numba compiles. Nothing here checks an index.
 
-Numba turns Python into LLVM's instructions. An *intrinsic* is a function that writes those itself,
-through `builder`, at compile time. jit.py explains the decorators.
+Numba translates Python into the instructions of LLVM, the compiler that makes the machine code.
+An *intrinsic* is a function that writes LLVM instructions itself. It runs at compile time: each
+`ir.Value` stands for a value that will exist at run time, and each `builder.add(...)` or the like
+appends one instruction. The less obvious names are:
+
+    gep              pointer arithmetic: gep(p, [n]) is C's p + n
+    bitcast          the same bits as another type
+    zext, trunc      an integer made wider with zeros, or narrower
+    sitofp, fptosi   a signed integer to a float, and back
+    alloca           a local variable
+    INT64(3)         a constant; a vector type called with None is all zeros
+
+A *lane* is one element of a vector. jit.py explains the decorators.
 """
 
 import math
@@ -34,12 +45,15 @@ class Pointer(Protocol):
 
 
 class Matrix(NamedTuple):
+    """A matrix without a shape: element [r, c] is start[r * stride + c]."""
+
     start: Pointer
     stride: int  # elements from one row to the next
 
 
-# These two return a type that depends on their arguments, so they use Numba's own protocol: given
-# the arguments' types, return a signature and a function that emits the instructions.
+# The result types of `address_of` and `shift` depend on their arguments, which @instructions cannot
+# express. So they use Numba's own protocol: given the arguments' types, return a signature and a
+# function that emits the instructions.
 
 
 def _address_of(_: object, array: types.Array, index: types.BaseTuple) -> object:
@@ -71,7 +85,7 @@ shift: Compiled = intrinsic(_shift)
 
 @instructions(returns=types.int64)
 def atomic_increment(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
-    """counter[0] += 1, safely between threads. Returns the number from before."""
+    """counter[0] += 1, safely between threads. Returns the previous value."""
     return builder.atomic_rmw("add", counter, INT64(1), "monotonic")
 
 
@@ -111,6 +125,7 @@ def exp(x: np.float32) -> np.float32:
     x = max(x, np.float32(-87))  # the end of float32's range
     n = np.floor(x * _LOG2_E + np.float32(0.5))
     rest = x - n * _LN_2
+    # e**rest, from its Taylor series by Horner's rule. |rest| <= ln(2) / 2.
     series = _TAYLOR[0] * rest + _TAYLOR[1]
     series = series * rest + _TAYLOR[2]
     series = series * rest + _TAYLOR[3]
@@ -135,7 +150,7 @@ def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
 
 
 def emit_widen(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
-    """A number or a vector as float32. NumPy has no bfloat16, so int16 stands for it."""
+    """Convert a number or a vector to float32. An int16 holds a bfloat16, which NumPy lacks."""
     if isinstance(stored.type, ir.VectorType):
         element = stored.type.element
         floats = ir.VectorType(FLOAT, stored.type.count)
@@ -182,7 +197,10 @@ def pick_lanes(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.
 
 
 def for_each_count(builder: ir.IRBuilder, count: ir.Value, most: int) -> Iterator[int]:
-    """Emit a loop's body once for each count from 1 to `most`, and jump to the right one.
+    """Emit a `switch` on the run-time value `count`, with a case for each of 1 to `most`.
+
+    Use it as `for n in for_each_count(...)`. The body runs at compile time, once for each case,
+    with n as a Python int. At run time only the case with n == count is executed.
 
     Registers cannot be indexed, so a tile that keeps each row in registers needs its own code for
     each number of rows.

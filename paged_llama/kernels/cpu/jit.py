@@ -1,8 +1,10 @@
-"""The three kinds of compiled function that the CPU kernels are made of.
+"""Decorators for the three kinds of compiled function that the CPU kernels are made of.
 
-@kernel        is called from Python. It may allocate arrays, and is kept on disk.
-@helper        is called from compiled code only, and allocates nothing.
-@instructions  writes LLVM's instructions itself, for what Numba cannot say.
+Numba translates a Python function into the instructions of LLVM, which makes the machine code.
+
+@kernel        is called from Python. It may allocate arrays, and is cached on disk.
+@helper        is called from compiled code only, is inlined there, and allocates nothing.
+@instructions  writes LLVM instructions itself, for what Numba cannot express, such as vectors.
 """
 
 import functools
@@ -31,7 +33,7 @@ _CHECKSUM = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 class _ForgivingCache(caching.FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: object, context: object) -> object:
-        """A file that was cut short counts as missing. Numba's own cache would fail for ever."""
+        """Treat a damaged cache file as missing. Numba's own cache would raise on every run."""
         try:
             return super().load_overload(signature, context)
         except Exception:
@@ -56,7 +58,10 @@ def kernel(function: Function, signature: str | None = None, parallel: bool = Fa
 
 
 def helper(function: Function) -> Function:
-    """Without Numba's runtime (`_nrt`), threads do not fight over the arrays' reference counts."""
+    """Compile a function that only compiled code calls.
+
+    `_nrt=False` turns off reference counting, so threads do not contend for the arrays' counts.
+    """
     compiled = numba.njit(
         function,
         forceinline=True,
@@ -71,7 +76,7 @@ def helper(function: Function) -> Function:
 def instructions(returns: types.Type = types.void) -> Callable[[Compiled], Compiled]:
     """Turn `emit(builder, a, b)` into a function `emit(a, b)` that compiled code can call.
 
-    `emit` runs once, at compile time. Its arguments are LLVM's names for the values, and the
+    `emit` runs once, at compile time. Its arguments stand for the run-time values, and the
     instructions that it gives to `builder` take the place of the call.
     """
 

@@ -10,7 +10,8 @@ arrive from memory, and a BLAS library rearranges them anew on every call. So he
 - In bfloat16, the weights and x are rounded to it, and the products are summed in float32. That
   is faster where the processor has instructions for bfloat16. Elsewhere both are widened again.
 
-Start at PackedLinear, at the end.
+A *tile* is the few rows of one panel's output that the innermost loop computes (see tile.py), and
+a *word* is 32 bits. Start at PackedLinear, at the end.
 Numba compiles the functions marked @kernel and @helper to machine code (see jit.py).
 """
 
@@ -25,9 +26,11 @@ from paged_llama.kernels.cpu.jit import Array, helper, kernel
 from paged_llama.kernels.cpu.panels import AHEAD, BAND, PANEL
 from paged_llama.kernels.cpu.processor import AMX, AVX512_BFLOAT16, LANES
 
-# A weight's axes are (panel, half, lane, input, pair): a panel's outputs fill two vectors, its
-# halves, and `pair` is 2 long if inputs are multiplied two at a time. They are stored as one of:
-_HALF_BY_HALF = (0, 3, 1, 2, 4)
+# `_pack` views the weight as (panel, half, lane, input, pair). A panel's outputs fill two vectors,
+# its halves, and a lane is one element of a vector. `pair` has size 2 if the processor multiplies
+# two bfloat16 inputs at a time, and otherwise 1. The axes are stored in one of two orders:
+_HALF_BY_HALF = (0, 3, 1, 2, 4)  # (panel, input, half, lane, pair)
+# (panel, input, lane, half, pair)
 _HALVES_IN_ONE_WORD = (0, 3, 2, 1, 4)  # one load then brings the bfloat16s for both vectors
 
 
@@ -36,7 +39,7 @@ def _multiply_panel(out: Array, x: Array, weights: Array, panel: int, on_amx: bo
     """Compute one panel's columns of `out`, a tile at a time."""
     _, depth, width = weights.shape
     b = Matrix(address_of(weights, (panel, 0, 0)), width)
-    ahead = Matrix(shift(b.start, AHEAD), width)
+    ahead = Matrix(shift(b.start, AHEAD), width)  # the weights to prefetch
     row = 0
     while row < len(x):
         c = Matrix(address_of(out, (row, panel * PANEL)), out.shape[1])
@@ -73,7 +76,7 @@ def _matmul(out: Array, x: Array, weights: Array, on_amx: bool, threads: int) ->
 class PackedLinear:
     """x -> x @ weight.T, for a weight of shape (outputs, inputs).
 
-    The result is in `dtype` or, with `wide`, in float32, as the sums are.
+    The products are summed in float32. The result is rounded to `dtype`, unless `wide` is set.
     """
 
     def __init__(

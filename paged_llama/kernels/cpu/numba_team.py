@@ -17,11 +17,13 @@ numba.config.THREADING_LAYER = "threadsafe"
 
 @instructions()
 def _call(builder: ir.IRBuilder, function: ir.Value, data: ir.Value) -> None:
+    """function(data), for a C function pointer."""
     function_type = ir.FunctionType(VOID, [cgutils.voidptr_t])
     builder.call(builder.bitcast(function, function_type.as_pointer()), [data])
 
 
 def _start_team(function: ctypes.c_void_p, data: ctypes.c_void_p, threads: int, flags: int) -> None:
+    """Run function(data) `threads` times in parallel. The arguments are GOMP_parallel's."""
     for _ in numba.prange(threads):
         _call(function, data)
 

@@ -1,10 +1,11 @@
-"""How both matmuls cut up their work.
+"""How matmul.py and int8_matmul.py divide their work between threads.
 
-A weight matrix is stored as panels. A panel holds all the weights for a few outputs, in the order
-in which a tile reads them. One job is one panel times one band of the rows of x.
+A weight matrix is stored as *panels*. A panel holds all the weights for PANEL outputs, in the
+order in which the innermost loop reads them. A *band* is up to BAND rows of x. One job multiplies
+one band with one panel, a few rows at a time; the output for those few rows is a *tile*.
 
-Each thread has a run of panels of its own, so that it reads memory in one stream. When it is
-done with those, it takes over some of another thread's, as cores are seldom equally fast.
+Each thread owns a contiguous range of panels, so that it reads memory in one stream. Cores are
+seldom equally fast, so a thread that finishes early takes panels from others (work stealing).
 
 The functions marked @helper are compiled by Numba (see jit.py).
 """
@@ -19,7 +20,7 @@ from paged_llama.kernels.cpu.processor import LANES
 
 PANEL = 2 * LANES  # outputs in a panel
 BAND = 128 if LANES == 16 else 96  # rows of x that stay in the cache while the panels pass by
-AHEAD = 64 * LANES  # how many words ahead the weights are fetched
+AHEAD = 64 * LANES  # the prefetch distance for the weights, in 32-bit words
 HELPED = 3  # how many other threads' panels a thread tries, after its own
 COUNTER_STRIDE = 16  # int64s from one counter to the next, so that no two share a cache line
 
@@ -55,8 +56,8 @@ def take_panel(counters: Array, band: int, thread: int, panels: int) -> int:
 def tile_height(rows_left: int, most: int) -> int:
     """How many rows the next tile should take.
 
-    With under 4 rows a tile waits for its own sums, and takes as long as with 4. So 9 rows are
-    better cut into 5 + 4 than into 8 + 1.
+    Each addition must wait for the previous one in its row, so a tile of under 4 rows takes as
+    long as a tile of 4. So 9 rows are better cut into 5 + 4 than into 8 + 1.
     """
     if rows_left <= most:
         return rows_left

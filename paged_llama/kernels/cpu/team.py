@@ -1,6 +1,6 @@
 """Running a compiled function on the threads that torch already has.
 
-torch's threads belong to OpenMP, and wait for work by spinning, so starting them costs about a
+torch's threads are an OpenMP *team*. They wait for work by spinning, so starting them costs about a
 microsecond. Numba's `prange` cannot use them everywhere. On macOS it has a pool of its own, and
 wakes every core for each of a step's 150 calls, which takes as long as the step. So the kernels
 call OpenMP themselves, as a C compiler would for `#pragma omp parallel`:
@@ -31,7 +31,7 @@ _START_TEAM = "paged_llama_start_team"  # the name under which compiled code fin
 
 
 def _address_of_gomp_parallel() -> int | None:
-    """A search in torch's extension goes on to the libraries that it has loaded."""
+    """Search torch's C extension: the lookup also covers the libraries that torch loads."""
     try:
         function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (AttributeError, OSError):
@@ -55,10 +55,11 @@ def on_threads(work: Dispatcher) -> Compiled:
     Compiled code calls the result with the number of threads first: `work(threads, *arguments)`.
     That means:
 
-        for thread in range(threads):    # all at once
+        for thread in range(threads):    # in parallel
             work(thread, *arguments)
     """
 
+    # Numba calls `declare` with the arguments' types, then `generate` to emit the LLVM code.
     def declare(_: object, threads: types.Integer, *arguments: types.Type) -> object:
         work_types = (types.int64, *(types.unliteral(kind) for kind in arguments))
         work.compile(work_types)
@@ -67,6 +68,7 @@ def on_threads(work: Dispatcher) -> Compiled:
             context: BaseContext, builder: ir.IRBuilder, _: object, values: list[ir.Value]
         ) -> None:
             threads, arguments = values
+            # Put a struct on the stack for the threads to share, and pass it to GOMP_parallel.
             next_thread = INT64(0)
             record = cgutils.make_anonymous_struct(builder, [next_thread, threads, arguments])
             shared = cgutils.alloca_once_value(builder, record)

@@ -1,7 +1,7 @@
-"""As many threads as there are idle cores.
+"""Limits torch to as many threads as there are idle cores. See `fitted`.
 
-Threads meet some 150 times a step, and spin while they wait. So one that has lost its core to
-another program holds up all the others, and two threads can be ten times slower than one.
+The threads wait for each other some 150 times a step, and spin while they wait. A thread that has
+lost its core to another program holds up the rest, so two threads can be ten times slower than one.
 """
 
 import os
@@ -13,7 +13,8 @@ import psutil
 import torch
 
 PERIOD = 0.15  # seconds between measurements; the system counts processor time in hundredths
-# A core counts as idle if others use less than this share of it. A busy program gets a half.
+# A core counts as idle if other programs use less than this share of it. A busy program that
+# competes with one of our threads gets half.
 TOLERATED = 0.35
 
 
@@ -31,7 +32,7 @@ class Load:
         self.spare = self._spare_seconds()
 
     def _spare_seconds(self) -> float:
-        """Processor time so far that was ours, nobody's, or a background job's, which gives way."""
+        """CPU time so far that was available to us: our own, idle, or used at low priority."""
         seconds = time.process_time()
         for core, times in enumerate(psutil.cpu_times(percpu=True)):
             if core in self.cores:
@@ -60,7 +61,7 @@ def _user_chose_the_count() -> bool:
 
 @contextmanager
 def fitted() -> Iterator[None]:
-    """Use this around a step. A count that the user has set is left alone."""
+    """Use no more threads than idle cores inside this block, unless the user has set the count."""
     count = _default if _user_chose_the_count() else _load.idle_cores()
     if count >= _default:
         yield
