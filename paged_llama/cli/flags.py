@@ -161,5 +161,6 @@ def add_compile_flag(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--compile",
         action="store_true",
-        help="run `forward` through torch.compile (CPU; needs a C++ compiler)",
+        help="fuse `forward`'s small operations with torch.compile: a little faster for one "
+        "request, after a minute or two of compiling (CPU; needs a C++ compiler)",
     )
