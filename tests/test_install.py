@@ -66,7 +66,7 @@ def test_the_package_imports_only_what_it_declares():
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
-    optional = {"flash_attn", "triton"}
+    optional = {"flash_attn", "triton", "_typeshed"}  # the last is only for the type checker
     parts = {"llvmlite", "pydantic_core", "anyio"}  # of numba, pydantic and starlette
     others = imported - sys.stdlib_module_names - optional - parts - {"paged_llama"}
     providers = packages_distributions()
