@@ -93,8 +93,8 @@ def compare() -> None:
             f"llama3-paged.py 49 --show 0{flags}",
         )
     run(
-        "4. The same 28 requests through both. Naive has to take them 7 at a time:",
-        f"-m paged_llama compare 28 --max-new-tokens 64 --no-prefix-cache --brief{flags}",
+        "4. The same 14 requests through both. Naive has to take them 7 at a time:",
+        f"-m paged_llama compare 14 --no-prefix-cache --brief{flags}",
     )
     print("\nLess waste makes a larger batch, and one reading of the weights serves a whole batch.")
 

@@ -176,7 +176,7 @@ class Result:
 
 
 def bandwidth(run: Run) -> float:
-    """Bytes a second, read and written together, in the best of a few large copies."""
+    """Bytes/s, read and written together, in the best of a few large copies."""
     size = min(run.kv_memory // 4, 10**9)
     source = torch.zeros(size, dtype=torch.uint8, device=run.device)
     target = torch.zeros_like(source)

@@ -45,7 +45,7 @@ def standardize(values):
 
 
 def rate(script: str, *flags: object, **environment: str) -> float:
-    """Tokens a second of a script, in a process of its own."""
+    """Tokens/s of a script, in a process of its own."""
     command = [sys.executable, str(common.ROOT / script), *map(str, flags)]
     out = subprocess.check_output(command, env=os.environ | environment, encoding="utf-8")
     if "--json" in flags:
@@ -65,7 +65,7 @@ def print_ratios(header: list[str], rates: dict[str, dict[str, float]]) -> None:
 
 
 def busy(args: Namespace) -> None:
-    """Tokens a second for 4 requests of 128, by default and with the best fixed thread count"""
+    """Tokens/s for 4 requests of 128, by default and with the best fixed thread count"""
     flags = ["--model", args.model, "--device", "cpu", "--max-new-tokens", 128, "--ignore-eos"]
     default = partial(rate, "llama3-paged.py", 4, *flags, "--json")
 
@@ -109,7 +109,7 @@ class Runner:
 
 
 def taking_turns(**runners: Runner) -> dict[str, float]:
-    """Tokens a second of each. Whichever is behind steps next, so all meet the same machine."""
+    """Tokens/s of each. Whichever is behind steps next, so all meet the same machine."""
     unfinished = list(runners.values())
     while unfinished:
         behind = min(unfinished, key=Runner.progress)
@@ -120,7 +120,7 @@ def taking_turns(**runners: Runner) -> dict[str, float]:
 
 
 def sampling(args: Namespace) -> None:
-    """Tokens a second in the decoding steps of 32 requests, with top-p 0.9 and greedy"""
+    """Tokens/s in the decoding steps of 32 requests, with top-p 0.9 and greedy"""
     run = common.workload(args, 32)
     prompt_tokens = sum(len(request.prompt) for request in run.requests)
     prefill_steps = math.ceil(prompt_tokens / run.options.max_batch_tokens)
@@ -135,7 +135,7 @@ def sampling(args: Namespace) -> None:
 
 
 def speculation(args: Namespace) -> None:
-    """Tokens a second, with guesses and without"""
+    """Tokens/s, with guesses and without"""
     options = partial(Options, model=args.model, device="cpu")
     cases = {
         "fixing typos": prepare(options(prompt=[TYPOS])),
@@ -153,7 +153,7 @@ def speculation(args: Namespace) -> None:
 
 
 def minimal(args: Namespace) -> None:
-    """Tokens a second on the shipped prompts"""
+    """Tokens/s on the shipped prompts"""
     timers = {
         script: partial(rate, script, 16, "--model", args.model, CUDA_VISIBLE_DEVICES="-1")
         for script in ("llama3-minimal.py", "llama3-paged.py")

@@ -75,7 +75,7 @@ def summarize(results: list[Result]) -> dict[str, object]:
         "KV cache, MB": megabytes(first.stats["worker_kv_bytes"]),
         "Peak resident, MB": megabytes(first.peak_resident),
         "Requests that fit": first.config["num_blocks"] // blocks_each,
-        "Tokens a second": f"{rate:,.0f}",
+        "Tokens/s": f"{rate:,.0f}",
         "Time in all-reduce": f"{share:.0%}",
     }
 

@@ -1,4 +1,4 @@
-"""Output tokens a second on a CPU: the paged script beside any other engines installed."""
+"""Output tokens/s on a CPU: the paged script beside any other engines installed."""
 
 import argparse
 import json
@@ -227,7 +227,7 @@ def plot(races: list[Race], path: str) -> None:
             edgecolor="#333333",
         )
         axes.bar_label(bars, fmt="%.0f", padding=3)
-        axes.set(xlabel="output tokens a second", title=counted(len(race.run.requests), "request"))
+        axes.set(xlabel="output tokens/s", title=counted(len(race.run.requests), "request"))
         axes.margins(x=0.12)
     figure.suptitle(common.machine(), fontsize="small")
     figure.savefig(path, dpi=90)

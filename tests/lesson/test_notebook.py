@@ -40,7 +40,7 @@ def test_its_cells_show_what_its_text_says(notebook, tmp_path, monkeypatch):
     assert re.search(r" 1 +running +\[0, 1\] +running +\[0, 2\]", text["steps"])
     assert re.findall(r"(\d+) .*waiting", text["steps"]) == ["8", "9"]
     assert re.search(r" 10 .* running +\[0, 2, ", text["steps"])
-    assert re.search(r"index=2, text=.*\n<BlockManager: .*{0: 3, 1: 3, ", text["llm"])
+    assert re.search(r"index=2, text=.*\n<EnginePool: .*{0: 3, 1: 3, ", text["llm"])
     going_in, coming_out = re.findall(r"\[-?\d.*\]", text["key"])
     assert going_in == coming_out and "block 3, offset 1" in text["key"]
     assert text["key"].endswith("True\n")

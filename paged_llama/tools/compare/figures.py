@@ -104,14 +104,16 @@ def sweep(title: str, results: Sweep, limits: dict[str, MemoryLimit]) -> Figure:
     for row, (name, limit) in enumerate(limits.items()):
         color = STYLES[name]["color"]
         axes.axvline(limit.num_requests, color=color, linewidth=1, alpha=0.7)
+        label_on_left = limit.num_requests > 0.7 * max(results)  # or it would leave the axes
         axes.annotate(
             limit.label,
             xy=(limit.num_requests, 0.97 - 0.06 * row),
             xycoords=("data", "axes fraction"),
-            xytext=(5, 0),
+            xytext=(-6 if label_on_left else 6, 0),
             textcoords="offset points",
             color=color,
             fontsize=13,
+            horizontalalignment="right" if label_on_left else "left",
             verticalalignment="top",
             backgroundcolor="white",
         )

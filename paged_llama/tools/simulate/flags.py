@@ -41,7 +41,7 @@ def _add_question_flags(parser: ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="R",
-        help="the latencies if requests arrive at random, R in a second",
+        help="the latencies if requests arrive at random, at R requests/s",
     )
     group.add_argument(
         "--trace-times",
