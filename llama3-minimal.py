@@ -6,7 +6,7 @@
 
     pip install torch "transformers>=5.20,<6"
     python llama3-minimal.py 8                      # or, with no install: uv run ...
-    python llama3-minimal.py 8 --block-size 8192    # the same, as if there were no paging
+    python llama3-minimal.py 8 --block-size 8192    # no paging: one block holds a whole request
 
 To choose the next token, attention reads a key and a value for every earlier token.
 They are kept in the KV cache, one slot to a token. Nobody knows how long an answer will
@@ -22,8 +22,9 @@ Only a sequence's last block has empty slots, so each wastes less than one block
 many more sequences fit. That buys throughput: a step spends much of its time reading the
 weights from memory, and one reading serves the whole batch.
 
-A token is *new* until its key and value are in the cache. In one step the model runs on
-the new tokens of all sequences at once, laid end to end, so there is no batch axis.
+A token is *new* until its key and value are in the cache. At first that is a whole prompt
+(prefill), and then one token in each step (decode). A step runs the model on the new tokens
+of all sequences at once, laid end to end, so there is no batch axis.
 Shapes: T new tokens in a step, H query heads, G key/value heads, D head size.
 """
 
@@ -49,7 +50,8 @@ from transformers import PreTrainedTokenizerBase as Tokenizer
 
 # ---- Llama 3 -------------------------------------------------------------------------
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # KVCache.attend, in part 1
+# attend(layer, q, k, v) gives (T, H, D). It is KVCache.attend, with the step's batch filled in.
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -63,7 +65,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def forward(model: Model, ids: Tensor, positions: Tensor, last: Tensor, attend: Attend) -> Tensor:
-    """Logits after each sequence's newest token, which `last` finds among the T."""
+    """A row of logits for each sequence. `last` has the index of each one's final token."""
     llama = model.model
     eps = model.config.rms_norm_eps
     heads_shape = (len(ids), -1, model.config.head_dim)
@@ -88,7 +90,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """softmax(q.k / sqrt(D)).v within one sequence. The queries are its last tokens."""
     group = q.shape[1] // k.shape[1]  # this many query heads share a key/value head
     positions = torch.arange(len(k), device=q.device)
-    q_positions = positions[-len(q) :]
+    q_positions = positions[-len(q) :]  # with 1 query and 6 keys, that is [5]
     k = k.repeat_interleave(group, dim=1).transpose(0, 1)  # (H, keys, D)
     v = v.repeat_interleave(group, dim=1).transpose(0, 1)
     out = torch.empty_like(q)  # (queries, H, D)
@@ -166,7 +168,7 @@ class Batch:
         width = max(len(seq.block_table) for seq in seqs)
         padded = [seq.block_table + [0] * (width - len(seq.block_table)) for seq in seqs]
         self.block_tables = ints(padded)  # the padding is never read
-        # The cumulative lengths say where each sequence starts: [3, 1] gives [0, 3, 4].
+        # Cumulative lengths, under flash-attn's names: [3, 1] gives [0, 3, 4].
         self.cu_seqlens_q = ints([0, *accumulate(self.q_lens)])
         self.cu_seqlens_k = ints([0, *accumulate(self.k_lens)])  # only for flash_attention
         self.last = self.cu_seqlens_q[1:] - 1
@@ -234,7 +236,7 @@ class Scheduler:
             has_slots = self.blocks.allocate(unserved[0])
             if has_slots:
                 unserved.popleft()
-            else:  # the pool has run out. The youngest gives way, so the oldest can finish.
+            else:  # the pool has run out: preempt the youngest, perhaps this one, and retry
                 self.preempt(unserved.pop())
         new_tokens = len(self.running)  # each running sequence has one new token
         while self.waiting and new_tokens < MAX_BATCH_TOKENS:
@@ -248,7 +250,7 @@ class Scheduler:
         return list(self.running)
 
     def preempt(self, seq: Sequence) -> None:
-        """Take seq's blocks away. It keeps its tokens, and will compute them again."""
+        """Take seq's blocks away. It keeps its tokens, and will recompute their keys and values."""
         self.stop(seq)
         self.waiting.appendleft(seq)
         self.stats.preemptions += 1
@@ -286,7 +288,7 @@ def decode(
                 scheduler.stop(seq)
 
 
-# ---- On a GPU. A first reading may skip from here to `main`. -------------------------
+# ---- On a GPU. The lesson ends here: the rest is GPU support, loading and printing. --
 
 CAPABILITY = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 DEVICE = "cuda" if CAPABILITY >= (7, 5) else "cpu"  # torch has no code for cards before the T4
@@ -425,6 +427,7 @@ def main() -> int:
         model, tokenizer = load(args.model)
         c = model.config
         seqs = make_sequences(args, tokenizer, c.max_position_embeddings)
+        # A key and a value in every layer: 46,080 bytes for the default model.
         slot_bytes = 2 * c.num_hidden_layers * c.num_key_value_heads * c.head_dim * DTYPE.itemsize
         num_blocks = int(args.kv_gb * 1e9) // (args.block_size * slot_bytes)
         cache = KVCache(model, num_blocks, args.block_size)
