@@ -149,7 +149,7 @@ def test_the_readmes_lines_are_those_of_the_scripts():
     readme = (ROOT / "README.md").read_text("utf-8")
     excerpts = dict(re.findall(r"```python\n# llama3-(\w+).py\n(.*?)```", readme, re.DOTALL))
     for name, source in ("naive", NAIVE), ("paged", PAGED):
-        quoted = {line for line in excerpts[name].splitlines() if not line.startswith("#")}
+        quoted = set(re.findall(r"^[^#\n].*", excerpts[name], re.MULTILINE))
         assert len(quoted) >= 3 and quoted <= {line.strip() for line in source.splitlines()}
 
 
