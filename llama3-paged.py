@@ -358,7 +358,7 @@ class Scheduler:
         self.measure()
         order = list(self.running)
         self.extend(ready, logits)
-        self.line_up(order)
+        self.line_up(order)  # changes nothing unless there were forks (part 3)
 
     def extend(self, ready: dict[Sequence, int], logits: Tensor) -> None:
         """Append each sequence's next token, chosen from its row of the logits."""
@@ -553,7 +553,10 @@ def start(
     scheduler_cls: Callable[..., Scheduler] = Scheduler,
     pool_cls: Callable[..., BlockPool] = BlockManager,
 ) -> Scheduler:
-    """Make a pool and a scheduler, and queue the run's requests."""
+    """Make a pool and a scheduler, and queue the run's requests.
+
+    The pool is part 3's BlockManager, which acts as a BlockPool where nothing is shared.
+    """
     options = run.options
     blocks = pool_cls(run.num_blocks, run.block_size, options.prefix_cache, cache.copy)
     scheduler = scheduler_cls(blocks, options.max_batch_tokens, options.max_running)

@@ -77,6 +77,7 @@ class Run:
 
     @property
     def num_blocks(self) -> int:
+        """--num-blocks gives its own number back here, as `prepare` turned it into bytes."""
         block_bytes = self.block_size * self.kv_bytes_per_token
         return min(self.kv_memory // block_bytes, self.max_blocks)
 

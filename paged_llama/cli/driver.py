@@ -91,7 +91,7 @@ def with_progress(run: Run, generate: Generate, name: str = "") -> Iterator[obje
 
 
 def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
-    """Yield the steps of generate(run), and add the time spent inside them to run.stats.seconds."""
+    """Load the weights, then yield the steps of generate(run), timed into run.stats.seconds."""
     try:
         signals.raise_keyboard_interrupts()  # so that `answer` can print what has finished
         # `generate` allocates the cache. It comes before the slow loading of the weights, so that
@@ -102,7 +102,7 @@ def timed_steps(run: Run, generate: Generate) -> Iterator[object]:
             signals.raise_keyboard_interrupts()  # in case a library has swallowed a Ctrl-C
             began = time.perf_counter()
             try:
-                with kernels.stepping():
+                with kernels.stepping():  # no autograd, and one thread for each idle core
                     step = next(steps)
             except StopIteration:
                 return

@@ -37,7 +37,7 @@ def serving(engine: Engine, settings: ServerSettings, listener: socket.socket) -
         try:
             server.run([listener])
         finally:
-            worker.closed = True
+            worker.closed = True  # if uvicorn dies, this ends the engine's loop too
 
     thread = threading.Thread(target=run_server, daemon=True)
     thread.start()
@@ -56,7 +56,9 @@ def build_app(worker: Worker, settings: ServerSettings, address: str) -> ASGIApp
         app = CORSMiddleware(
             app, settings.allowed_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
+    # Refuse requests from other sites' pages, which a browser would let through.
     app = BrowserGuard(app, settings.allowed_origins, _allowed_hosts(settings, address))
+    # Outermost, so that a client that is still uploading can read any refusal.
     return DrainUnreadBody(app)
 
 

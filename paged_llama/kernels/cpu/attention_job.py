@@ -5,7 +5,7 @@ The first and the last walk the block table, and multiply up to SPAN slots at a 
 compiled by Numba (see jit.py). Shapes: G key/value heads, of size D. A slot is one token's place
 in a block, and a Matrix is a pointer with a row stride (see intrinsics.py).
 
-- Keys are stored with the slot as their last axis (see kernels/backends.py). One vector then
+- In memory, keys have the slot as their innermost axis (see kernels/backends.py). One vector then
   holds the scores of many tokens, and no sum has to run across a vector.
 - While one block is used, the next is prefetched. The processor cannot predict where that lies,
   so we look it up in the block table and tell it.
@@ -35,7 +35,13 @@ SPAN = 16  # most slots read in one go; a larger block is read in several
 class Job(NamedTuple):
     """Either several tokens with one key head, or one token with several key heads.
 
-    A job's matrices have one row for each query head of each of its tokens.
+    A job's matrices have one row for each query head of each of its tokens. With two query heads
+    (a and b) to a key head, the rows are:
+
+        3 tokens, 1 key head     token 0 a, token 0 b, token 1 a, token 1 b, token 2 a, token 2 b
+        1 token, 3 key heads     head 0 a,  head 0 b,  head 1 a,  head 1 b,  head 2 a,  head 2 b
+
+    As `tokens` or `heads` is 1, the rows are in order by token and by key head at once.
     """
 
     table: Pointer  # the sequence's block table
@@ -47,7 +53,8 @@ class Job(NamedTuple):
 
 
 class Pools(NamedTuple):
-    keys: Array  # (blocks, block_size, G, D)
+    # Both have the shape (blocks, block_size, G, D). The order of the axes in memory differs.
+    keys: Array
     values: Array
 
 
@@ -86,7 +93,7 @@ def _multiply(
         height = min(ROWS, rows - row)
         left = _submatrix(a, row, 0)
         column = 0
-        while column < columns:
+        while column < columns:  # take two vectors of columns, or one vector, or one column
             out = _submatrix(c, row, column)
             right = _submatrix(b, 0, column)
             width = 2 * LANES if columns - column >= 2 * LANES else LANES
@@ -140,17 +147,18 @@ def _score(scores: Array, q: Array, pools: Pools, job: Job, spare: Array) -> Non
     dim = q.shape[1]
     slot_stride = pools.keys.strides[1] // pools.keys.itemsize
     dim_stride = pools.keys.strides[3] // pools.keys.itemsize
+    is_naive_slab = slot_stride != 1
     position = 0
     while position < job.length:
         span = _span(pools.keys, position)
-        later = position + SPAN
+        later = position + SPAN  # about where the next pass reads, which is prefetched
         for head in range(job.heads):
             keys = Matrix(_locate(pools.keys, job, head, position), dim_stride)
             if later < job.length:
                 ahead = _locate(pools.keys, job, head, later - later % SPAN)
             else:  # once the keys run out, the first values are needed next
                 ahead = _locate(pools.values, job, head, 0)
-            if slot_stride != 1:
+            if is_naive_slab:
                 slots = min(span, job.length - position)
                 _transpose_keys(spare, Matrix(keys.start, slot_stride), ahead, slots)
                 keys = Matrix(address_of(spare, (0, 0)), spare.shape[1])
@@ -191,6 +199,7 @@ def _sum_values(out: Array, weights: Array, pool: Array, job: Job) -> None:
     position = 0
     while position < job.length:
         span = min(_span(pool, position), job.length - position)
+        # Where the next pass reads. The last pass has nothing more to prefetch.
         later = position + SPAN if position + SPAN < job.length else position
         for head in range(job.heads):
             target = Matrix(address_of(out, (head * rows, 0)), dim)

@@ -43,7 +43,8 @@ class Bench:
         self.copies: list[tuple[int, int]] = []  # each call of on_copy(source, target)
         self._hash_names: dict[str, str] = {}  # repr(hash) -> "h1", "h2", ...
 
-        # The code given to case.do can call these two functions.
+        # case.do runs a line of Python on the student's code. The line is text, so that a failure
+        # can show the student what was called. It may use these two functions.
         case.namespace["copy"] = self._copy
         case.namespace["sequence"] = self._sequence
         self.pool: BlockManager = case.do(f"pool = {self._pool_constructor()}")
@@ -110,7 +111,8 @@ class Bench:
         for block in range(self.num_blocks):
             tables = holders[block]
             is_free = block in self.pool.free
-            if is_free == (tables > 0):
+            in_a_table = tables > 0
+            if is_free == in_a_table:  # both, or neither
                 expected = f"block {block} to be either free or in a table"
                 raise Mismatch(expected, "both" if is_free else "neither")
             if self.has_ref_counts:

@@ -1,7 +1,11 @@
 """The checks of the pool (stage 2), copy-on-write (stage 6) and the prefix cache (stage 7).
 
 The checks need few assertions, because PoolBench (pool_bench.py) verifies every call that it makes.
-A check's docstring is the title that the student sees if the check fails.
+A check's docstring is the title that the student sees if the check fails. The bench's calls are:
+
+    new("a", tokens)        make a sequence, and allocate for it
+    prefill("a", tokens)    the same, and compute its tokens
+    grow("a", tokens)       append tokens, and allocate for them
 """
 
 import string
@@ -18,7 +22,7 @@ def _make_random_calls(case: Case, sharing: Sharing) -> None:
         case, sharing, num_blocks=rng.randint(3, 7), block_size=rng.choice([1, 2, 2, 3])
     )
     unused_names = iter(string.ascii_lowercase)
-    for _ in range(24):
+    for _ in range(24):  # fewer than there are letters, as each call may name a sequence
         name = rng.choice([*bench.seqs, None])  # None: create a sequence
         roll = rng.random()  # chooses among the calls that suit the sequence's state
         if name is None:
@@ -58,8 +62,8 @@ def too_few_free_blocks(case: Case) -> None:
     """Too few free blocks."""
     bench = PoolBench(case, Sharing.NONE, num_blocks=3, block_size=2)
     bench.new("a", [1, 2, 3])
-    bench.new("b", [1, 2, 3])
-    bench.grow("a", [4, 5, 6, 7])
+    bench.new("b", [1, 2, 3])  # refused: it needs 2 blocks, and 1 is free
+    bench.grow("a", [4, 5, 6, 7])  # likewise
 
 
 def released_blocks_are_reused(case: Case) -> None:
@@ -68,7 +72,7 @@ def released_blocks_are_reused(case: Case) -> None:
     bench.prefill("a", [1, 2, 3, 4, 5])
     bench.release("a")
     bench.new("b", [6, 7, 8])
-    bench.release("a")
+    bench.release("a")  # a second time, which must not free the blocks that b now holds
     bench.release("b")
     bench.allocate("a")
 
