@@ -11,7 +11,7 @@ from support.labs import STORED, fill_in, grade_in_this_process, messages, run_f
 from paged_llama.request import Request
 from paged_llama.tools.lab.stages import KERNEL, PAGED
 
-VERSIONS = [1, 2]
+VERSIONS = [1, 2, 3]
 PROMPTS = [tokens(18) + tokens(count) for count in (2, 9, 5)]
 
 
@@ -65,7 +65,9 @@ def test_a_half_done_folder_runs_on_the_plain_pool(version, flags, right, tmp_pa
     assert result.stats["preemptions"] and not result.stats["cached_prompt_tokens"]
 
 
-@pytest.mark.parametrize(("version", "lab"), [(1, PAGED), (2, PAGED), (2, KERNEL)])
+@pytest.mark.parametrize(
+    ("version", "lab"), [*((each, PAGED) for each in VERSIONS), (2, KERNEL), (3, KERNEL)]
+)
 def test_a_blank_folder_is_not_written_yet(version, lab, flags, monkeypatch):
     grade_in_this_process(monkeypatch)
     path = STORED / f"version-{version}" / "blank" / lab.source.name
